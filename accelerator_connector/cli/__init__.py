@@ -1,0 +1,1 @@
+"""The `accelerator-connector` command: one module for each subcommand."""

@@ -1,0 +1,1 @@
+"""Flags and facts in, a plan out. Nothing here imports torch."""

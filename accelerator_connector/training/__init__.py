@@ -1,0 +1,1 @@
+"""Runtime, Trainer, and what they need: data, metrics, checkpoints, callbacks and loggers."""

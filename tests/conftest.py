@@ -1,0 +1,41 @@
+import os
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+# Set before torch loads, here and in every process that a test starts.
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+# Without these, torch_xla asks a cloud metadata address whether it runs on a TPU.
+os.environ["PJRT_DEVICE"] = "CPU"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="a skip is a failure, except for want of a GPU")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("backend"):
+        if find_spec(marker.args[0]) is None:
+            pytest.skip(f"{marker.args[0]} is not installed; `make test-backends` installs it")
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU here")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and item.config.getoption("--fail-on-skip") and not item.get_closest_marker("cuda"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped, which --fail-on-skip forbids: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])

@@ -1,0 +1,111 @@
+"""A strategy is a picklable description. Its `setup` returns the live `Engine`."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..environments import ClusterEnvironment
+from ..environments.catalog import detect
+from ..errors import ConfigurationError, did_you_mean
+from ..launchers.job import Job
+from ..selection.plan import Plan
+from .collectives import Collectives
+from .engine import Engine, Site
+from .torch_group import TorchCollectives
+
+
+class Strategy(ABC):
+    #: The built-in strategy whose table rows apply.
+    family: ClassVar[str]
+    #: What `plan.strategy` shows.
+    name: ClassVar[str]
+    #: Module to import -> the command that installs it.
+    requires: ClassVar[dict[str, str]] = {}
+    #: The keyword arguments that this strategy takes as options. None where its constructor checks them.
+    option_names: ClassVar[frozenset[str] | None] = None
+
+    start_method = "subprocess"
+    parallel_devices: Sequence[torch.device | str] | None = None
+    num_nodes: int | None = None
+    sync_batchnorm: bool | None = None
+
+    def __init__(self, *, cluster_environment: ClusterEnvironment | None = None, **options: Any) -> None:
+        if self.option_names is not None and (unknown := sorted(set(options) - self.option_names)):
+            raise ConfigurationError(
+                f"{type(self).__name__} has no option {unknown[0]!r}.{did_you_mean(unknown[0], self.option_names)}",
+                f"Leave it out. Its options are: {', '.join(sorted(self.option_names)) or 'none'}.",
+            )
+        self.given_environment = cluster_environment
+        self.planned_environment: ClusterEnvironment | None = None
+        #: Subclasses pass None for an option that was left out.
+        self.options = {name: value for name, value in options.items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
+
+    @property
+    def cluster_environment(self) -> ClusterEnvironment:
+        """The environment of the latest plan that uses this object; before that, the given or detected one."""
+        return self.planned_environment or self.given_environment or detect(os.environ)
+
+    def check(self, plan: Plan) -> None:
+        """Refuses, before any rank starts, what this machine cannot run."""
+        for package, command in self.requires.items():
+            if find_spec(package) is None:
+                raise ConfigurationError(
+                    f"The strategy {self.name!r} needs the package {package!r}, which is not installed.", command
+                )
+        _check_gpus_exist(plan)
+
+    def claim_device(self, plan: Plan) -> torch.device:
+        """Makes this rank's device the current one, so that no other GPU gets a context."""
+        device = torch.device(plan.device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return device
+
+    def connect(self, job: Job) -> Collectives:
+        return TorchCollectives.open(job)
+
+    @abstractmethod
+    def setup(self, module: nn.Module, optimizer: Optimizer | None, site: Site) -> Engine:
+        """Makes `module` ready to run. `optimizer` was built on the plain module, and is None for evaluation."""
+
+
+class ParallelStrategy(Strategy):
+    def __init__(
+        self,
+        parallel_devices: Sequence[torch.device | str] | None = None,
+        num_nodes: int | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        sync_batchnorm: bool | None = None,
+        *,
+        start_method: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(cluster_environment=cluster_environment, **options)
+        self.parallel_devices = parallel_devices
+        self.num_nodes = num_nodes
+        self.sync_batchnorm = sync_batchnorm
+        if start_method is not None:
+            self.start_method = start_method
+
+
+def _check_gpus_exist(plan: Plan) -> None:
+    if plan.accelerator != "cuda":
+        return
+    visible = torch.cuda.device_count()
+    used = (plan.device,) if plan.launcher == "external" else plan.devices
+    missing = [device for device in used if (torch.device(device).index or 0) >= visible]
+    if missing:
+        raise ConfigurationError(
+            f"The plan uses {', '.join(missing)}, but this process sees {visible} GPU(s).",
+            "List GPUs that exist in parallel_devices or devices (they count within CUDA_VISIBLE_DEVICES), "
+            "or use accelerator='cpu'.",
+        )

@@ -1,0 +1,187 @@
+"""FairScale's OSS and ShardedDataParallel. No other file imports FairScale."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from fairscale.nn.data_parallel import ShardedDataParallel
+from fairscale.optim import OSS
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..errors import ConfigurationError
+from .engine import Engine, Site, Steps, norm_over_shards
+
+
+class ShardedEngine(Engine):
+    def __init__(self, module: nn.Module, optimizer: Optimizer, site: Site) -> None:
+        super().__init__(module, optimizer, site)
+        self.place_module()
+        self._members = [list(group["params"]) for group in optimizer.param_groups]
+        _refuse_mixed_types(self._members)
+
+        def keep_own_share(shares: list[dict[str, Any]]) -> Optimizer:
+            # The user's optimizer is the one that steps, so its class, hooks and schedulers all hold.
+            for group, share in zip(optimizer.param_groups, shares, strict=True):
+                group["params"] = share["params"]
+            owned = {parameter for share in shares for parameter in share["params"]}
+            for parameter in set(optimizer.state) - owned:
+                del optimizer.state[parameter]
+            return optimizer
+
+        self._oss = OSS([{"params": list(members)} for members in self._members], optim=keep_own_share)
+        self._wrapper = _InFixedOrder(Steps(module), self._oss)
+
+    def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return super().forward(method, *args, **kwargs)
+        return self._wrapper(method, *args, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._wrapper.syncing = self._wrapper.syncing, False
+        try:
+            yield
+        finally:
+            self._wrapper.syncing = before
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        self._wrapper.expect_backward()
+        super().backward(loss, **options)
+
+    def finish_backward(self) -> None:
+        self._wrapper.reduce_the_rest()
+
+    def idle(self) -> None:
+        if self._wrapper._detect_train_change():
+            self._wrapper.refresh_trainable()
+        self._wrapper.expect_backward()
+        self.finish_backward()
+
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._wrapper.owned if parameter.grad is not None]
+
+    def gradient_norm(self, order: float) -> Tensor:
+        # OSS.clip_grad_norm remembers which parameters had a gradient in its first call, so it is not used.
+        local = super().gradient_norm(order).to(self.site.device, torch.float64)
+        return norm_over_shards(local, order, self.site.collectives).float()
+
+    def update_weights(self) -> None:
+        assert self.optimizer is not None
+        # OSS writes its own copy of the settings over the optimizer's, where a scheduler has just put new ones.
+        OSS._sync_param_groups(self.optimizer.param_groups, self._oss.param_groups)
+        self._oss.step()
+
+    def zero_grad(self) -> None:
+        self._wrapper.forget_gradients()
+
+    def abandon(self) -> None:
+        assert self.optimizer is not None
+        self._wrapper.remove_hooks()
+        for group, members in zip(self.optimizer.param_groups, self._members, strict=True):
+            group["params"] = members
+            for parameter in members:
+                # OSS made them views of one buffer, which safetensors and torch.save would trip over.
+                parameter.data = parameter.data.clone()
+        super().abandon()
+
+
+class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
+    """Reduces gradients in one order on every rank, and all of them.
+
+    FairScale reduces each as autograd delivers it, so ranks that skip a layer or a batch would add up
+    gradients of different parameters.
+    """
+
+    def __init__(self, steps: Steps, oss: OSS) -> None:
+        # Buckets would keep a full-size gradient on every rank.
+        super().__init__(
+            steps,
+            oss,
+            broadcast_buffers=False,
+            sync_models_at_startup=False,
+            reduce_buffer_size=0,
+            warn_on_trainable_params_changed=False,
+        )
+        self.syncing = True
+        self._reduced = False
+        self.refresh_trainable()
+
+    def refresh_trainable(self) -> None:
+        self._reducers: dict[Tensor, Callable[[], None]] = {}
+        self._grad_to_be_reduced: list[bool] = []
+        super().refresh_trainable()
+        # The last to be reduced come first. Like DDP, this expects backward to run against the order of registration.
+        self._order = [parameter for parameter in self.module.parameters() if parameter in self._reducers]
+        self.owned = [parameter for parameter in self._order if self._trainable_param_to_rank[parameter] == self._rank]
+        self._start_over()
+
+    def _detect_train_change(self) -> bool:
+        trainable = [parameter.requires_grad for parameter in self._all_params]
+        changed: bool = trainable != self._reference_trainable_mask
+        self._reference_trainable_mask = trainable
+        return changed
+
+    def _get_reduce_fn(self, index: int, param: Tensor, dst_rank: int) -> Callable[..., None]:
+        self._reducers[param] = super()._get_reduce_fn(index, param, dst_rank)
+
+        def arrived(*_: Any) -> None:
+            if self.syncing:
+                self._arrived.add(param)
+                while self._waiting and self._waiting[-1] in self._arrived:
+                    self._reducers[self._waiting.pop()]()
+
+        return arrived
+
+    def _clear_counters(self) -> None:
+        self.expect_backward()
+
+    def expect_backward(self) -> None:
+        if self._reduced:
+            # The owner's mean is about to be averaged again with ranks that hold none of it.
+            for parameter in self.owned:
+                if parameter.grad is not None:
+                    parameter.grad.div_(self._world_size_scaling)
+            self._reduced = False
+
+    def reduce_the_rest(self) -> None:
+        if not self.syncing:
+            return
+        absent = {parameter for parameter in self._waiting if parameter.grad is None}
+        while self._waiting:
+            parameter = self._waiting.pop()
+            if parameter in absent:
+                parameter.grad = torch.full_like(parameter, -0.0)
+            self._reducers[parameter]()
+        self._consume_work_handles()
+        for parameter in absent:
+            # A sum is -0 only if every term was: no rank used this parameter, so the optimizer must skip it.
+            if parameter.grad is not None and bool(((parameter.grad == 0) & parameter.grad.signbit()).all()):
+                parameter.grad = None
+        self._reduced = True
+        self._start_over()
+
+    def forget_gradients(self) -> None:
+        for parameter in self._order:
+            parameter.grad = None
+        self._reduced = False
+
+    def remove_hooks(self) -> None:
+        while self._grad_hooks:
+            self._grad_hooks.pop().remove()
+
+    def _start_over(self) -> None:
+        self._waiting = list(self._order)
+        self._arrived: set[Tensor] = set()
+        self._grad_to_be_reduced = [True] * len(self._trainable_params)
+        self._bucket_flush_callback_set = True  # `reduce_the_rest` does the waiting
+
+
+def _refuse_mixed_types(groups: list[list[Tensor]]) -> None:
+    types = {str(parameter.dtype) for members in groups for parameter in members if parameter.requires_grad}
+    if len(types) > 1:
+        raise ConfigurationError(
+            f"The strategy 'ddp_sharded' needs one type for all trained parameters, not {' and '.join(sorted(types))}.",
+            "Give a precision, such as precision='bf16-mixed', or use strategy='ddp'.",
+        )

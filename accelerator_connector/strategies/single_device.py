@@ -1,0 +1,29 @@
+"""One process on one device."""
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..environments import ClusterEnvironment
+from ..launchers.job import Job
+from .base import Strategy
+from .collectives import Alone, Collectives
+from .engine import Engine, Site
+
+
+class SingleDeviceStrategy(Strategy):
+    family = name = "single_device"
+
+    def __init__(
+        self, device: torch.device | str | None = None, *, cluster_environment: ClusterEnvironment | None = None
+    ) -> None:
+        super().__init__(cluster_environment=cluster_environment)
+        self.parallel_devices = None if device is None else [device]
+
+    def connect(self, job: Job) -> Collectives:
+        return Alone()
+
+    def setup(self, module: nn.Module, optimizer: Optimizer | None, site: Site) -> Engine:
+        engine = Engine(module, optimizer, site)
+        engine.place_module()
+        return engine

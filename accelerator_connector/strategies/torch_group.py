@@ -1,0 +1,92 @@
+"""Collectives on torch.distributed's default group: gloo on CPUs, NCCL on CUDA."""
+
+import atexit
+import itertools
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import ConfigurationError
+from ..launchers.job import Job
+from .collectives import Collectives, Reduction
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+_OPERATIONS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+# The job's own watch names the rank that stalled, so it must fire before torch's time limit does.
+_WATCH_HEAD_START_SECONDS = 60
+
+_generations = itertools.count()
+_made: tuple[object, object] | None = None  # the default group that we made, and the store that it met on
+
+
+class TorchCollectives(Collectives):
+    """Wraps the default process group, which must exist."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        on_gpu = dist.get_backend() == "nccl"
+        self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+    @classmethod
+    def open(cls, job: Job) -> "TorchCollectives":
+        """Joins the job's group. One that the user made is used as it is, and never destroyed."""
+        global _made
+        plan = job.plan
+        if group_is_ours() and _made is not None and _made[1] is not job.store:
+            _destroy_our_group()
+        if not dist.is_initialized():
+            assert job.store is not None
+            dist.init_process_group(
+                _BACKENDS[plan.accelerator],
+                store=dist.PrefixStore(f"group{next(_generations) if plan.world_size > 1 else ''}", job.store),
+                rank=plan.global_rank,
+                world_size=plan.world_size,
+                timeout=timedelta(seconds=plan.timeout + _WATCH_HEAD_START_SECONDS),
+            )
+            _made = (dist.group.WORLD, job.store)
+        collectives = cls()
+        if (collectives.rank, collectives.size) != (plan.global_rank, plan.world_size):
+            raise ConfigurationError(
+                f"This process is rank {collectives.rank} of {collectives.size} in the process group that it already "
+                f"has, but the plan makes it rank {plan.global_rank} of {plan.world_size}.",
+                "Leave out devices, num_nodes and environment so that the plan follows the group, "
+                "or call torch.distributed.destroy_process_group() first.",
+            )
+        return collectives
+
+    def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
+        result = tensor.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(result, _OPERATIONS[reduction])
+        return result.to(tensor.device)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        rows = torch.empty((self.size, *tensor.shape), dtype=tensor.dtype, device=self._device)
+        dist.all_gather(list(rows.unbind()), tensor.detach().to(self._device).contiguous())
+        return rows.to(tensor.device)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        target = tensor.detach()
+        carrier = target.to(self._device).contiguous()
+        # As bytes, since neither back end knows every type.
+        dist.broadcast(carrier.view(-1).view(torch.uint8), source)
+        if carrier is not target:
+            target.copy_(carrier)
+
+    def close(self) -> None:
+        # A group of many ranks is kept for the next call. A group of one would only be in the user's way.
+        if self.size == 1:
+            _destroy_our_group()
+
+
+def group_is_ours() -> bool:
+    return _made is not None and dist.is_initialized() and dist.group.WORLD is _made[0]
+
+
+@atexit.register
+def _destroy_our_group() -> None:
+    global _made
+    if group_is_ours():
+        dist.destroy_process_group()
+    _made = None

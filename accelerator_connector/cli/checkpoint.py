@@ -1,0 +1,76 @@
+"""`accelerator-connector checkpoint show` and `export`."""
+
+import argparse
+import json
+from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def add_action(name: str, summary: str) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        action.add_argument("path", metavar="PATH", help="the checkpoint's folder or URL")
+        return action
+
+    show = add_action("show", "summarize a checkpoint, and check that it is whole")
+    show.add_argument("--json", action="store_true", help="print JSON, with each weight's name, dtype and shape")
+    show.set_defaults(act=_show)
+    export = add_action("export", "write the model's weights as one plain file")
+    export.add_argument("output", metavar="OUTPUT", help="ends in .safetensors, or in .pt, .pth or .bin for torch.load")
+    export.add_argument("--force", action="store_true", help="replace OUTPUT if it exists")
+    export.set_defaults(act=_export)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    arguments.act(arguments)
+    return 0
+
+
+# The actions import torch only when they run, so that `--help` is quick.
+def _show(arguments: argparse.Namespace) -> None:
+    from ..training.checkpoints.summary import summarize
+
+    summary, damage = summarize(arguments.path)
+    print(json.dumps(summary, indent=2) if arguments.json else _as_text(summary), flush=True)
+    if damage:
+        raise damage
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from ..training.checkpoints.export import export
+
+    count = export(arguments.path, arguments.output, overwrite=arguments.force)
+    print(f"Wrote {_count(count, 'tensor')} to {arguments.output}")
+
+
+def _as_text(summary: dict[str, Any]) -> str:
+    from rich.filesize import decimal
+
+    weights = summary["model"]
+    model = [_count(len(weights), "tensor"), _count(summary["elements"], "element")]
+    model += sorted({weight["dtype"] for weight in weights.values()})
+    model += [_count(len(summary["tied"]), "tied name")] if summary["tied"] else []
+    rows = {
+        "checkpoint": summary["path"],
+        "state": "whole" if summary["whole"] else "DAMAGED",
+        "format": f"version {summary['version']}, {decimal(summary['bytes'])} in {_count(summary['shards'], 'shard')}",
+        "saved": f"{summary['saved_at']} by {_count(summary['world_size'], 'rank')}",
+        "strategy": summary["strategy"],
+        "precision": summary["precision"],
+        "epoch": summary["epoch"],
+        "global step": summary["global_step"],
+        "model": ", ".join(model) if weights else None,
+        "optimizer": summary["optimizer"],
+        "keys": ", ".join(summary["keys"]),
+    }
+    return "\n".join(f"{label:<12} {_printable(str(value))}" for label, value in rows.items() if value is not None)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _printable(text: str) -> str:
+    """A checkpoint may come from anywhere, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

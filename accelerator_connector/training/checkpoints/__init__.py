@@ -1,0 +1,1 @@
+"""One checkpoint format for every strategy: JSON metadata and safetensors shards."""

@@ -1,0 +1,130 @@
+"""The order of changes to a folder that keeps a whole checkpoint in it at every moment.
+
+A save creates an empty draft, writes shards under names that no other save uses, fills the draft with its metadata
+and renames it to checkpoint.json. Only then do the previous shards go.
+"""
+
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ...errors import CheckpointError
+from . import metadata
+from .folder import Folder
+from .metadata import DRAFT_NAME, FILE, SHARD_NAME, Metadata
+
+#: How long a network file system may take to show one node's file to another, in seconds.
+PATIENCE = 10.0
+
+
+@dataclass(frozen=True)
+class Save:
+    """One attempt to save. Rank 0 makes every call but `check_shared`."""
+
+    token: str
+    previous_shards: list[str]
+    makes_folder: bool
+
+    @classmethod
+    def begin(cls, folder: Folder) -> "Save":
+        check_target(folder)
+        makes_folder = not folder.is_folder()
+        save = cls(secrets.token_hex(8), _clear_leftovers(folder), makes_folder)
+        try:
+            folder.create()
+            with folder.writing(metadata.draft_name(save.token)):
+                pass
+        except OSError:
+            save.abandon(folder)
+            raise
+        return save
+
+    def check_shared(self, folder: Folder) -> None:
+        if not _appears(folder, metadata.draft_name(self.token)):
+            raise CheckpointError(
+                f"The folder {folder} is not shared between the ranks: the file that rank 0 has just put there "
+                "cannot be seen.",
+                "Save to a file system that every node mounts, or to a URL such as s3://bucket/run.",
+            )
+
+    def commit(self, folder: Folder, contents: Metadata) -> None:
+        draft = metadata.draft_name(self.token)
+        try:
+            with folder.writing(draft, new=False) as file:
+                file.write(contents.to_json())
+            folder.replace(draft, FILE)
+        except FileNotFoundError as error:
+            raise CheckpointError(
+                f"Cannot finish the checkpoint {folder}: another process saved there or deleted it meanwhile.",
+                "Give each job a folder of its own.",
+            ) from error
+        _try_to_delete(folder, self.previous_shards)
+
+    def abandon(self, folder: Folder) -> None:
+        """Gives the space back. What cannot be deleted now goes at the next save."""
+        with suppress(Exception):
+            folder.delete(metadata.draft_name(self.token))
+            # A failure may be reported after the rename went through.
+            if not folder.has(FILE) or self.token.encode() not in folder.read(FILE):
+                _try_to_delete(folder, [name for name in _shards_in(folder) if self.token in name])
+            if self.makes_folder:
+                folder.delete_if_empty()
+
+
+def check_target(folder: Folder) -> None:
+    """Refuses a path at which a save would replace something that is not a checkpoint."""
+    if folder.is_file():
+        problem = f"Cannot save a checkpoint at {folder}: a file is there, and a checkpoint is a folder."
+    elif folder.has(FILE) and not metadata.is_ours(folder):
+        problem = f"Cannot save a checkpoint at {folder}: it holds a {FILE} that another program wrote."
+    else:
+        return
+    raise CheckpointError(problem, "Move that file away, or save to another path.")
+
+
+def delete(folder: Folder) -> None:
+    # The metadata goes first, so that a kill leaves no checkpoint rather than a damaged one.
+    if metadata.is_ours(folder):
+        folder.delete(FILE)
+    for name in folder.names():
+        if SHARD_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name):
+            folder.delete(name)
+    folder.delete_if_empty()
+
+
+def _clear_leftovers(folder: Folder) -> list[str]:
+    """Deletes what killed saves left, which may be why the disk is full, and returns the shards that stay."""
+    shards = _shards_in(folder)
+    # Should one of those saves be alive after all, it cannot commit without its draft.
+    for name in filter(DRAFT_NAME.fullmatch, folder.names()):
+        folder.delete(name)
+    try:
+        needed = {shard.file for shard in metadata.load(folder).shards} if folder.has(FILE) else set()
+    except CheckpointError:
+        return shards
+    _try_to_delete(folder, [name for name in shards if name not in needed])
+    return [name for name in shards if name in needed]
+
+
+def _shards_in(folder: Folder) -> list[str]:
+    return list(filter(SHARD_NAME.fullmatch, folder.names()))
+
+
+def _try_to_delete(folder: Folder, names: list[str]) -> None:
+    for name in names:
+        with suppress(OSError):
+            folder.delete(name)
+
+
+def _appears(folder: Folder, name: str) -> bool:
+    deadline = time.monotonic() + PATIENCE
+    while not folder.has(name):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+        # Listing a folder makes an NFS client forget that it found nothing there.
+        with suppress(OSError):
+            folder.parent().names()
+            folder.names()
+    return True

@@ -1,0 +1,91 @@
+"""A checkpoint's weights as one file that needs nothing of this package to load."""
+
+import posixpath
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from math import prod
+from typing import Any, BinaryIO
+
+import torch
+
+from ...errors import CheckpointError
+from ...strategies.collectives import Alone
+from ...strategies.pieces import Stored, read_whole
+from . import shards, storage
+from .folder import Location, folder_at
+from .together import explained
+
+Weights = dict[str, Any]
+
+
+def export(path: Location, output: Location, overwrite: bool = False) -> int:
+    """Writes `output` whole or not at all, and returns how many names it holds."""
+    with explained(f"write {output}"):
+        target = folder_at(output)
+        write = _WRITERS.get(posixpath.splitext(target.name)[1].lower())
+        if target.is_folder():
+            raise CheckpointError(f"{target} is a folder.", f"Name a file, such as {target}/model.safetensors.")
+        if write is None:
+            raise CheckpointError(
+                f"The name {target.name!r} does not say which kind of file to write.",
+                "End it in .safetensors, or in .pt, .pth or .bin for a state dict that torch.load reads.",
+            )
+        if target.is_file() and not overwrite:
+            raise CheckpointError(f"{target} already exists.", "Choose another name, or add --force to replace it.")
+        weights = _weights(path)
+        folder, partial = target.parent(), f".export.{secrets.token_hex(8)}.partial"
+        folder.create()
+        try:
+            with folder.writing(partial) as file:
+                write(weights, file)
+            folder.replace(partial, target.name)
+        finally:
+            with suppress(OSError):
+                folder.delete(partial)
+    return len(weights)
+
+
+def _weights(path: Location) -> Weights:
+    tree = storage.read(path, Alone())
+    entries = tree if isinstance(tree, dict) else {}
+    model, tied = entries.get("model"), entries.get("tied") or {}
+    if not isinstance(model, dict):
+        raise CheckpointError(
+            f"The checkpoint {path} has no weights under the key 'model'. Its keys are {list(entries)}.",
+            'Save the model under that key: `runtime.save(path, {"model": model})`.',
+        )
+    return {**model, **{alias: model[name] for alias, name in tied.items()}}
+
+
+def _write_state_dict(weights: Weights, file: BinaryIO) -> None:
+    # Tied names get one tensor, which torch.save stores once.
+    distinct = {id(value): value for value in weights.values()}
+    loaded = read_whole(distinct)
+    try:
+        torch.save({name: loaded[id(value)] for name, value in weights.items()}, file)
+    except RuntimeError as error:
+        # torch.save hides a full disk behind its failure to close the archive.
+        raise error.__context__ or error from None
+
+
+def _write_safetensors(weights: Weights, file: BinaryIO) -> None:
+    for name, value in weights.items():
+        if not isinstance(value, Stored) or value.dtype not in shards.SAFETENSORS_DTYPES:
+            what = f"has the dtype {value.dtype}" if isinstance(value, Stored) else "is not a tensor"
+            raise CheckpointError(f"Cannot export {name!r} to safetensors: it {what}.", "Export to a .pt file.")
+    tensors = sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize)
+    # transformers asks a file which framework it is for.
+    file.write(shards.header(((name, value.dtype, value.shape) for name, value in tensors), {"format": "pt"}))
+    for _, value in tensors:
+        count, step = prod(value.shape), shards.BATCH // value.dtype.itemsize
+        for start in range(0, count, step):
+            file.write(shards.bytes_of(value.read(start, min(start + step, count))))
+
+
+_WRITERS: dict[str, Callable[[Weights, BinaryIO], None]] = {
+    ".safetensors": _write_safetensors,
+    ".pt": _write_state_dict,
+    ".pth": _write_state_dict,
+    ".bin": _write_state_dict,
+}

@@ -1,0 +1,205 @@
+"""checkpoint.json: the saved tree, where each tensor's elements lie, and the shards' checksums.
+
+docs/checkpoints.md describes it. A change that an older release would misread needs a new `VERSION`.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from xxhash import xxh3_64_hexdigest
+
+from ...errors import CheckpointError
+from .folder import Folder
+from .values import dtype_name, dtype_named
+
+FILE = "checkpoint.json"
+FORMAT = "accelerator-connector checkpoint"
+VERSION = 1
+#: A shard has a checksum for each block of this many bytes, so that ranks can share the checking of one file.
+BLOCK = 2**25
+
+SHARD_NAME = re.compile(r"rank-\d{5,}\.[0-9a-f]{16}\.safetensors")
+DRAFT_NAME = re.compile(r"checkpoint\.[0-9a-f]{16}\.draft")
+
+
+def shard_name(rank: int, save: str) -> str:
+    return f"rank-{rank:05d}.{save}.safetensors"
+
+
+def draft_name(save: str) -> str:
+    return f"checkpoint.{save}.draft"
+
+
+class Span(NamedTuple):
+    """The next `length` elements are in the shard of `rank`, and as many in each following shard, `ranks` in all."""
+
+    rank: int
+    ranks: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    spans: tuple[Span, ...]
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[int, range]]:
+        """Each rank that wrote some of the elements from `start` to `stop`, with all the elements that it wrote."""
+        first = 0
+        for rank, ranks, length in self.spans:
+            for index in range(max(0, (start - first) // length), min(ranks, -((first - stop) // length))):
+                yield rank + index, range(first + index * length, first + (index + 1) * length)
+            first += ranks * length
+
+    def run_of(self, writer: int) -> range | None:
+        first = 0
+        for rank, ranks, length in self.spans:
+            if rank <= writer < rank + ranks:
+                return range(first + (writer - rank) * length, first + (writer - rank + 1) * length)
+            first += ranks * length
+        return None
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int
+    file: str
+    size: int
+    checksums: list[str]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    saved_at: float
+    ranks: int
+    #: As `values.encode` gives it.
+    tree: Any
+    tensors: dict[str, Layout]
+    shards: list[Shard]
+    version: int = VERSION
+
+    def to_json(self) -> bytes:
+        document = {
+            "format": FORMAT,
+            "version": self.version,
+            "saved_at": self.saved_at,
+            "ranks": self.ranks,
+            "tree": self.tree,
+            "tensors": {
+                name: {"dtype": dtype_name(layout.dtype), "shape": layout.shape, "spans": layout.spans}
+                for name, layout in self.tensors.items()
+            },
+            "shards": [vars(shard) for shard in self.shards],
+        }
+        text = _compact(document)
+        return text[:-1] + f',"checksum":"{xxh3_64_hexdigest(text)}"}}\n'.encode()
+
+
+def load(folder: Folder) -> Metadata:
+    """The folder's metadata, checked, or an error that says what is there instead."""
+    if not folder.has(FILE):
+        raise _absent(folder)
+    try:
+        document = json.loads(folder.read(FILE))
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, f"{FILE} is not valid JSON ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        if is_ours(folder):
+            raise damaged(folder, f"{FILE} does not name its format")
+        raise CheckpointError(f"{folder} is not a checkpoint: another program wrote its {FILE}.", _GIVE_A_FOLDER)
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise CheckpointError(
+            f"The checkpoint {folder} has format version {version}, and this release reads up to version {VERSION}.",
+            "Install a newer release: pip install --upgrade accelerator-connector",
+        )
+    if document.pop("checksum", None) != xxh3_64_hexdigest(_compact(document)):
+        raise damaged(folder, f"{FILE} does not match its checksum, so it was edited or corrupted")
+    try:
+        return _parse(document)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise malformed(folder, error) from None
+
+
+def is_ours(folder: Folder) -> bool:
+    """Whether the folder has metadata, whole or damaged, that a save wrote."""
+    if not folder.has(FILE):
+        return False
+    return FORMAT.encode() in folder.head(FILE, 256) or any(map(SHARD_NAME.fullmatch, folder.names()))
+
+
+def damaged(folder: Folder, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint {folder} is damaged: {cause}.",
+        "Copy the whole folder again from where it was saved, or use an earlier checkpoint.",
+    )
+
+
+def malformed(folder: Folder, error: Exception) -> CheckpointError:
+    return damaged(folder, f"{FILE} is malformed: {f'{error} is unknown' if isinstance(error, KeyError) else error}")
+
+
+def _compact(document: dict[str, Any]) -> bytes:
+    # The checksum is of this form, so an editor's line endings and indentation do no harm.
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _parse(document: dict[str, Any]) -> Metadata:
+    shards = [Shard(**fields) for fields in document["shards"]]
+    for shard in shards:
+        if not SHARD_NAME.fullmatch(shard.file):
+            raise ValueError(f"{shard.file!r} is not the name of a shard inside the folder")
+        if not _are_counts(shard.rank, shard.size) or len(shard.checksums) != -(-shard.size // BLOCK):
+            raise ValueError(f"the checksums of {shard.file} do not cover it")
+    sizes = {shard.rank: shard.size for shard in shards}
+    found: set[tuple[int, int]] = set()
+    tensors = {}
+    for name, fields in document["tensors"].items():
+        shape, spans = tuple(fields["shape"]), tuple(Span(*span) for span in fields["spans"])
+        if not _are_counts(*shape) or not all(_are_counts(*span) and span.length for span in spans):
+            raise ValueError(f"the shape or spans of {name!r} are not counts")
+        if sum(span.ranks * span.length for span in spans) != prod(shape):
+            raise ValueError(f"the spans of {name!r} do not cover its shape {list(shape)}")
+        for rank, ranks in {span[:2] for span in spans} - found:
+            if not all(writer in sizes for writer in range(rank, rank + ranks)):
+                raise ValueError(f"{name!r} lies in a shard that is not listed")
+            found.add((rank, ranks))
+        tensors[name] = Layout(dtype_named(fields["dtype"]), shape, spans)
+    saved_at, ranks = float(document["saved_at"]), int(document["ranks"])
+    return Metadata(saved_at, ranks, document["tree"], tensors, shards, int(document["version"]))
+
+
+def _are_counts(*numbers: object) -> bool:
+    return all(type(number) is int and number >= 0 for number in numbers)
+
+
+_GIVE_A_FOLDER = f"Give the folder that a save wrote, which holds {FILE} and its shards."
+
+
+def _absent(folder: Folder) -> CheckpointError:
+    if folder.is_file():
+        if folder.name == FILE or SHARD_NAME.fullmatch(folder.name):
+            return CheckpointError(f"{folder} is one file of a checkpoint.", f"Give its folder, {folder.parent()}.")
+        # torch.save writes a zip file, and before torch 1.6 a bare pickle.
+        if folder.parent().head(folder.name, 4).startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x80\x05")):
+            return CheckpointError(
+                f"{folder} is a pickle file, as torch.save and Lightning write. Loading one can run code, "
+                "so it is never read here.",
+                "Load its weights yourself: `model.load_state_dict(torch.load(path, weights_only=True))`, "
+                'taking ["state_dict"] first from a Lightning file.',
+            )
+        return CheckpointError(f"{folder} is a file, and a checkpoint is a folder.", _GIVE_A_FOLDER)
+    if not folder.is_folder():
+        return CheckpointError(f"There is no checkpoint at {folder}: the folder does not exist.", _GIVE_A_FOLDER)
+    names = folder.names()
+    if any(SHARD_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name) for name in names):
+        return damaged(folder, f"{FILE} is missing, so its first save never finished or it was copied in part")
+    inner = next((name for name in sorted(names)[:100] if folder.has(f"{name}/{FILE}")), None)
+    fix = f"Give one of the checkpoints inside it, such as {folder}/{inner}." if inner else _GIVE_A_FOLDER
+    return CheckpointError(f"There is no checkpoint at {folder}: the folder has no {FILE}.", fix)

@@ -1,0 +1,183 @@
+"""A rank's safetensors file, written as a stream and read by the run.
+
+The safetensors library wants all of a file's tensors on the host at once and takes no fsspec file, so the format's
+header (a length, then JSON) is written and read here.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from xxhash import xxh3_64
+
+from ...errors import CheckpointError
+from .folder import Folder
+from .metadata import BLOCK, Metadata, Shard, damaged
+
+#: At most this many bytes are copied at a time, off a device or out of a non-contiguous tensor.
+BATCH = 2**26
+_WRITE_SIZE = 2**20
+
+#: Other dtypes are stored as their bytes.
+SAFETENSORS_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    shape: tuple[int, ...]
+    values: Tensor
+
+
+def write_shard(folder: Folder, file: str, rank: int, entries: list[Entry]) -> Shard:
+    # With the widest elements first, every tensor is aligned.
+    entries = sorted(entries, key=lambda entry: -entry.values.dtype.itemsize)
+    digests: list[xxh3_64] = []
+    size = 0
+    with folder.writing(file) as output:
+        for data in _contents(entries):
+            while data:
+                if size % BLOCK == 0:
+                    digests.append(xxh3_64())
+                count = min(len(data), _WRITE_SIZE, BLOCK - size % BLOCK)
+                digests[-1].update(data[:count])
+                output.write(data[:count])
+                size, data = size + count, data[count:]
+    return Shard(rank, file, size, [digest.hexdigest() for digest in digests])
+
+
+def header(tensors: Iterable[tuple[str, torch.dtype, tuple[int, ...]]], notes: dict[str, str] | None = None) -> bytes:
+    """The start of a safetensors file in which these tensors' bytes follow in this order."""
+    fields: dict[str, Any] = {"__metadata__": notes} if notes else {}
+    offset = 0
+    for name, dtype, shape in tensors:
+        size = prod(shape) * dtype.itemsize
+        code, extent = (SAFETENSORS_DTYPES[dtype], shape) if dtype in SAFETENSORS_DTYPES else ("U8", (size,))
+        fields[name] = {"dtype": code, "shape": extent, "data_offsets": (offset, offset + size)}
+        offset += size
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def bytes_of(flat: Tensor) -> memoryview:
+    """The memory of a contiguous 1-d tensor on the host."""
+    # A lone element may have any stride, which `view` refuses.
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def _contents(entries: list[Entry]) -> Iterator[memoryview]:
+    yield memoryview(header((entry.name, entry.values.dtype, entry.shape) for entry in entries))
+    for entry in entries:
+        for batch in _batches(entry.values.detach()):
+            yield bytes_of(batch.cpu().resolve_conj().resolve_neg().contiguous().view(-1))
+
+
+def _batches(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that follow each other through `tensor` in row-major order."""
+    size = tensor.numel() * tensor.dtype.itemsize
+    if size <= BATCH:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from _batches(tensor[0])
+    else:
+        for rows in tensor.split(max(1, BATCH * len(tensor) // size)):
+            yield from _batches(rows)
+
+
+def verify(folder: Folder, shards: list[Shard], rank: int, ranks: int) -> None:
+    """Checks this rank's part of the blocks. The parts of all `ranks` make up every byte."""
+    present = set(folder.names())
+    for shard in shards:
+        if shard.file not in present:
+            raise damaged(folder, f"the shard {shard.file} is missing")
+    total, before = sum(shard.size for shard in shards), 0
+    buffer = np.empty(folder.read_size, dtype=np.uint8).data
+    for shard in shards:
+        # A block goes to the rank in whose equal part of all bytes its middle lies. At the world size that saved,
+        # that is mostly the rank that reads it next, from the cache.
+        blocks = [range(start, min(start + BLOCK, shard.size)) for start in range(0, shard.size, BLOCK)]
+        mine = [block for block in blocks if (before + block.start + len(block) // 2) * ranks // total == rank]
+        before += shard.size
+        if mine and (size := folder.size(shard.file)) != shard.size:
+            fault = "is truncated" if size < shard.size else "has grown"
+            raise damaged(folder, f"the shard {shard.file} {fault}: it has {size:,} bytes, not {shard.size:,}")
+        for block in mine:
+            digest = xxh3_64()
+            for offset in block[:: len(buffer)]:
+                data = buffer[: block.stop - offset]
+                folder.read_into(shard.file, offset, data)
+                digest.update(data)
+            if digest.hexdigest() != shard.checksums[block.start // BLOCK]:
+                where = f"between bytes {block.start:,} and {block.stop:,}"
+                raise damaged(folder, f"the shard {shard.file} does not match its checksum {where}")
+
+
+class Reader:
+    """Reads runs of the saved tensors. It keeps no file open, and reads a shard's header when it first needs it."""
+
+    def __init__(self, folder: Folder, metadata: Metadata) -> None:
+        self._folder = folder
+        self._layouts = metadata.tensors
+        self._shards = {shard.rank: shard for shard in metadata.shards}
+        self._rows = {name: row for row, name in enumerate(metadata.tensors)}
+        self._extents: dict[int, Any] = {}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        layout = self._layouts[name]
+        if start != stop and not 0 <= start < stop <= prod(layout.shape):
+            raise IndexError(f"{name!r} has {prod(layout.shape)} elements, so none from {start} to {stop}")
+        values = torch.empty(stop - start, dtype=layout.dtype, device="cpu")
+        if start == stop:
+            return values
+        target, width = bytes_of(values), layout.dtype.itemsize
+        for rank, run in layout.runs(start, stop):
+            file = self._shards[rank].file
+            first, last = max(start, run.start), min(stop, run.stop)
+            try:
+                begin, end = self._extents_in(rank)[self._rows[name]].tolist()
+                if end - begin != len(run) * width:
+                    raise damaged(self._folder, f"the shard {file} does not hold its part of {name!r}")
+                part = target[(first - start) * width : (last - start) * width]
+                self._folder.read_into(file, begin + (first - run.start) * width, part)
+            except (OSError, EOFError) as error:
+                raise CheckpointError(
+                    f"Cannot read {name!r} from the checkpoint {self._folder}: {error}.",
+                    "Load it again, and let nothing save to that folder or delete it meanwhile.",
+                ) from error
+        return values
+
+    def _extents_in(self, rank: int) -> Any:
+        """Where each tensor's bytes begin and end in a shard. An array, since there may be a thousand shards."""
+        if rank not in self._extents:
+            shard = self._shards[rank]
+            length = int.from_bytes(self._folder.head(shard.file, 8), "little")
+            extents = np.zeros((len(self._rows), 2), dtype=np.int64)
+            try:
+                fields = json.loads(self._folder.head(shard.file, min(8 + length, shard.size))[8:])
+                extents[[self._rows[name] for name in fields]] = [field["data_offsets"] for field in fields.values()]
+            except (LookupError, TypeError, ValueError) as error:
+                raise damaged(self._folder, f"the shard {shard.file} has a broken header") from error
+            self._extents[rank] = extents + 8 + length
+        return self._extents[rank]

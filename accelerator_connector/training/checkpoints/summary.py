@@ -1,0 +1,58 @@
+"""What a checkpoint holds, and whether it is whole."""
+
+from datetime import datetime, timezone
+from math import prod
+from typing import Any
+
+from ...errors import CheckpointError
+from ...strategies.pieces import Stored
+from . import metadata, shards, storage
+from .folder import Location, folder_at
+from .together import explained
+from .values import dtype_name
+
+
+def summarize(path: Location) -> tuple[dict[str, Any], CheckpointError | None]:
+    """A summary that JSON can hold, and the damage to the shards, if any. Unreadable metadata raises."""
+    with explained(f"read the checkpoint {path}"):
+        folder = folder_at(path)
+        contents = metadata.load(folder)
+        damage = None
+        try:
+            shards.verify(folder, contents.shards, rank=0, ranks=1)
+        except CheckpointError as error:
+            damage = error
+        try:
+            tree = storage.open_tree(folder, contents)
+        except CheckpointError as error:
+            raise damage or error from None
+    tree = _section(tree)
+    weights = {name: value for name, value in _section(tree.get("model")).items() if isinstance(value, Stored)}
+    return {
+        "path": str(folder),
+        "whole": damage is None,
+        "problem": damage and damage.problem,
+        "version": contents.version,
+        "saved_at": datetime.fromtimestamp(contents.saved_at, timezone.utc).isoformat(timespec="seconds"),
+        "world_size": contents.ranks,
+        "shards": len(contents.shards),
+        "bytes": sum(shard.size for shard in contents.shards),
+        "keys": [str(key) for key, value in tree.items() if value is not None],
+        **{key: _plain(_section(tree.get("run")).get(key)) for key in ("strategy", "precision")},
+        **{key: _plain(_section(tree.get("loop")).get(key)) for key in ("epoch", "global_step")},
+        "optimizer": _plain(_section(tree.get("optimizer")).get("class")),
+        "elements": sum(prod(value.shape) for value in weights.values()),
+        "model": {
+            str(name): {"dtype": dtype_name(value.dtype), "shape": list(value.shape)} for name, value in weights.items()
+        },
+        "tied": {str(alias): _plain(name) for alias, name in _section(tree.get("tied")).items()},
+    }, damage
+
+
+# `Runtime.save` takes any keys, so an entry may not be what the Trainer would put there.
+def _section(value: Any) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _plain(value: Any) -> Any:
+    return value if type(value) in (str, int) else None

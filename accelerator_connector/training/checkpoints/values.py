@@ -1,0 +1,151 @@
+"""Python values as strict JSON and back, without pickle.
+
+What JSON cannot hold becomes an object with one key, a tag that starts with "$". The tags are part of the format.
+"""
+
+import math
+from base64 import b64decode, b64encode
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...strategies.pieces import Stored
+
+# Other programs read JSON numbers as doubles.
+_LARGEST_EXACT_INTEGER = 2**53
+# Numbers, text and times. The other kinds hold objects or records.
+_ARRAY_KINDS = "biufcSUMm"
+
+
+class UnsupportedValue(TypeError):
+    """A value that only pickle could save. The message says what it is."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Stands for the tensor of this name in the shards."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ShardedArray:
+    """A NumPy array that is too large for the metadata. `data` stands for the tensor of its bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: object
+
+
+def encode(value: Any) -> Any:
+    # Types must match exactly: an enum or a named tuple would come back as something else.
+    kind = next((base for base in (np.generic, PurePath) if isinstance(value, base)), type(value))
+    if kind not in _ENCODERS:
+        raise UnsupportedValue(f"a value of type {kind.__module__}.{kind.__qualname__}".replace(" builtins.", " "))
+    return _ENCODERS[kind](value)
+
+
+def decode(data: Any, tensors: Mapping[str, Stored]) -> Any:
+    if isinstance(data, list):
+        return [decode(item, tensors) for item in data]
+    if not isinstance(data, dict):
+        return data
+    fields = {key: decode(item, tensors) for key, item in data.items()}
+    tag = next(iter(fields), "")
+    if tag == "$tensor":
+        return tensors[fields[tag]]
+    return _DECODERS[tag](fields[tag]) if tag.startswith("$") else fields
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch {torch.__version__} has no dtype {name!r}")
+    return dtype
+
+
+def array_dtype(dtype: np.dtype[Any]) -> str:
+    if dtype.kind not in _ARRAY_KINDS:
+        raise UnsupportedValue(f"a NumPy value of dtype {dtype}")
+    return dtype.str
+
+
+def _items(values: Iterable[Any]) -> list[Any]:
+    return [encode(value) for value in values]
+
+
+def _pairs(mapping: Mapping[Any, Any]) -> list[Any]:
+    return [_items(pair) for pair in mapping.items()]
+
+
+def _dict(mapping: dict[Any, Any]) -> dict[str, Any]:
+    if all(type(key) is str and not key.startswith("$") for key in mapping):
+        return {key: encode(value) for key, value in mapping.items()}
+    return {"$dict": _pairs(mapping)}
+
+
+def _array_fields(array: Any) -> dict[str, Any]:
+    return {"dtype": array_dtype(array.dtype), "shape": list(array.shape), "data": encode(array.tobytes())}
+
+
+def _array(fields: dict[str, Any]) -> Any:
+    data, dtype = fields["data"], np.dtype(fields["dtype"])
+    array_dtype(dtype)
+    buffer = data.whole().numpy() if isinstance(data, Stored) else bytearray(data)
+    return np.ndarray(fields["shape"], dtype, buffer)
+
+
+_ENCODERS: dict[type, Callable[[Any], Any]] = {
+    type(None): lambda value: None,
+    bool: bool,
+    str: str,
+    int: lambda value: value if abs(value) <= _LARGEST_EXACT_INTEGER else {"$int": hex(value)},
+    float: lambda value: value if math.isfinite(value) else {"$float": repr(value)},
+    complex: lambda value: {"$complex": _items([value.real, value.imag])},
+    bytes: lambda value: {"$bytes": b64encode(value).decode()},
+    list: _items,
+    tuple: lambda value: {"$tuple": _items(value)},
+    set: lambda value: {"$set": _items(value)},
+    frozenset: lambda value: {"$frozenset": _items(value)},
+    deque: lambda value: {"$deque": [_items(value), value.maxlen]},
+    dict: _dict,
+    OrderedDict: lambda value: {"$ordered": _pairs(value)},
+    Counter: lambda value: {"$counter": _pairs(value)},
+    PurePath: lambda value: {"$path": value.as_posix()},
+    torch.dtype: lambda value: {"$dtype": dtype_name(value)},
+    torch.device: lambda value: {"$device": str(value)},
+    torch.Size: lambda value: {"$size": list(value)},
+    np.generic: lambda value: {"$scalar": _array_fields(np.asarray(value))},
+    np.ndarray: lambda value: {"$array": _array_fields(value)},
+    ShardedArray: lambda value: {"$array": _dict({**vars(value), "shape": list(value.shape)})},
+    Reference: lambda value: {"$tensor": value.name},
+}
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "$int": lambda text: int(text, 16),
+    "$float": float,
+    "$complex": lambda parts: complex(*parts),
+    "$bytes": b64decode,
+    "$tuple": tuple,
+    "$set": set,
+    "$frozenset": frozenset,
+    "$deque": lambda parts: deque(*parts),
+    "$dict": dict,
+    "$ordered": OrderedDict,
+    "$counter": lambda pairs: Counter(dict(pairs)),
+    "$path": Path,
+    "$dtype": dtype_named,
+    "$device": torch.device,
+    "$size": torch.Size,
+    "$scalar": lambda fields: _array(fields)[()],
+    "$array": _array,
+}

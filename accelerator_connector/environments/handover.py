@@ -20,6 +20,8 @@ class Handover:
     flags: Mapping[str, Any] = field(default_factory=dict)
     #: The values that the starting process had for the variables it replaced; None for one that was unset.
     replaced: Mapping[str, str | None] = field(default_factory=dict)
+    #: The starting process was a notebook or a prompt.
+    interactive: bool = False
 
     @classmethod
     def read(cls, variables: Mapping[str, str]) -> "Handover | None":
@@ -27,11 +29,19 @@ class Handover:
         if not text:
             return None
         try:
-            return cls(**json.loads(text))
+            handover = cls(**json.loads(text))
+            if not (isinstance(handover.flags, dict) and isinstance(handover.replaced, dict)):
+                raise TypeError
+            return handover
         except (ValueError, TypeError):
             raise ConfigurationError(
                 f"The variable {VARIABLE}={text!r} is malformed.", f"Unset {VARIABLE}; only our launchers set it."
             ) from None
+
+    def restore(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """The variables of the process that started this rank."""
+        merged = {**variables, VARIABLE: None, **self.replaced}
+        return {name: value for name, value in merged.items() if value is not None}
 
     def text(self) -> str:
         return json.dumps(asdict(self))

@@ -2,9 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import ConfigurationError
+from .machine import Machine
+
+
+class Decision(NamedTuple):
+    """The row that fired in one table. `row` is None where a flag made the table needless."""
+
+    table: str
+    row: str | None
+    outcome: str
+    reason: str
+    case: Mapping[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +43,49 @@ class Plan:
     devices: tuple[str, ...] = ("cpu",)
     #: The strategy's keyword arguments that differ from its defaults.
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    #: The type in which the optimizer's copy of the weights is kept.
+    master_weights: str = field(default="float32", repr=False)
+    #: The built-in strategy whose rows apply. For a plugin it differs from `strategy`.
+    family: str = field(default="", compare=False, repr=False)
+    #: There is no script that could be run again.
+    interactive: bool = field(default=False, compare=False, repr=False)
     #: The flags that the user set, rather than left to their defaults.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     #: Ranks are known without it, but launching raises this.
     launch_refusal: ConfigurationError | None = field(default=None, compare=False, repr=False)
     #: The command that puts this job back in its scheduler's queue.
     requeue_command: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
+    machine: Machine = field(default=Machine(), compare=False, repr=False)
+    #: How many ranks a scheduler started on each node, where it says.
+    ranks_per_node: tuple[int, ...] | None = field(default=None, compare=False, repr=False)
+    decisions: tuple[Decision, ...] = field(default=(), compare=False, repr=False)
+    #: Field -> the flag or variable that gave it, with its value.
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    warnings: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    def explain(self) -> str:
+        """Each value with its source, the rows that fired and why, and where every rank runs."""
+        from .explanation import as_text
+
+        return as_text(self)
+
+    def summary(self) -> str:
+        """The plan in a line, and a second one if something deserves a note."""
+        from .explanation import as_summary
+
+        return as_summary(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as JSON-safe values. How the flags were spelled makes no difference to it."""
+        from .explanation import as_dict
+
+        return as_dict(self)
+
+    def _repr_html_(self) -> str:
+        from .explanation import as_html
+
+        return as_html(self)
 
     def for_local_rank(self, local_rank: int) -> "Plan":
         """The plan of another rank that this node starts."""

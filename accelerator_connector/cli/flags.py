@@ -1,0 +1,67 @@
+"""The selection flags on a command line. Their values stay text, for the one parser in `selection.flags`."""
+
+import argparse
+from typing import Any
+
+from ..selection.catalog import ACCELERATORS, FAMILIES, PRECISIONS
+from ..selection.values import ALL
+
+# Flag -> what its value is called, and its help.
+_FLAGS = {
+    "strategy": ("NAME", f"auto, {', '.join(FAMILIES)}, or another name from `table names`"),
+    "accelerator": ("KIND", ", ".join(ACCELERATORS)),
+    "devices": ("DEVICES", f"for each node: auto, a count, {ALL} for all, or indices such as 1,3 or 0-3"),
+    "num_nodes": ("N", "left out, it follows the launcher"),
+    "precision": ("MODE", ", ".join(PRECISIONS)),
+    "environment": ("NAME", "force one, where local turns detection off"),
+    "timeout": ("SECONDS", "how long a rank waits for the others"),
+}
+_LIGHTNING_FLAGS = {
+    "gpus": ("DEVICES", "GPUs for each node; 0 is the CPU"),
+    "num_processes": ("N", "CPU ranks for each node"),
+    "tpu_cores": ("DEVICES", "TPU devices for each node"),
+    "ipus": ("N", "IPUs"),
+    "distributed_backend": ("NAME", "a strategy"),
+    "plugins": ("NAME", "a strategy"),
+    "amp_backend": ("NAME", "only native; see --precision"),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    current = parser.add_argument_group("selection")
+    for group, flags in ((current, _FLAGS), (parser.add_argument_group("Lightning 1.x spellings"), _LIGHTNING_FLAGS)):
+        for name, (metavar, summary) in flags.items():
+            group.add_argument(*_spellings(name), dest=name, metavar=metavar, help=summary, action=_Once)
+    # It takes no value, so that it cannot swallow the script that follows it on `run`'s command line.
+    current.add_argument(
+        *_spellings("sync_batchnorm"),
+        dest="sync_batchnorm",
+        action="store_const",
+        const=True,
+        help="pool batch norm's statistics over all ranks",
+    )
+
+
+def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    values = {name: getattr(arguments, name) for name in (*_FLAGS, "sync_batchnorm", *_LIGHTNING_FLAGS)}
+    return {name: _typed(value) for name, value in values.items() if value is not None}
+
+
+class _Once(argparse.Action):
+    """A flag that is given twice with two values is a conflict, not a silent last-one-wins."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, option: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        if earlier not in (None, value):
+            parser.error(f"{option} is given twice, as {earlier!r} and as {value!r}; give it once")
+        setattr(namespace, self.dest, value)
+
+
+def _spellings(name: str) -> list[str]:
+    return list(dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]))
+
+
+def _typed(value: Any) -> Any:
+    """Messages then echo `--devices 2` as devices=2."""
+    plain = isinstance(value, str) and value.isascii() and len(value) < 10 and value.removeprefix("-").isdigit()
+    return int(value) if plain else value

@@ -1,0 +1,183 @@
+"""A plan as text, as a summary, as JSON-safe values and as HTML."""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, groupby
+from typing import Any
+
+from .fixes import shown
+from .plan import Plan
+from .rules import AS_NAMED
+
+WIDTH = 100
+_MOST_NODE_LINES = 8
+_FIELDS = (
+    "strategy launcher accelerator device environment global_rank local_rank node_rank world_size num_nodes "
+    "main_address main_port precision master_weights sync_batchnorm timeout local_world_size devices options"
+)
+# The placement of other ranks is known where these launchers number them node by node.
+_NUMBERED_BY_NODE = ("local", "torchelastic", "run")
+
+Rows = list[tuple[str, ...]]
+
+
+def as_text(plan: Plan) -> str:
+    lines = [_headline(plan)]
+    for title, rows in sections(plan):
+        lines += ["", title, *columns(rows, indent="  ")]
+    return "\n".join(lines)
+
+
+def as_summary(plan: Plan) -> str:
+    first = f"{_headline(plan)}, precision {plan.precision}, launcher {plan.launcher}, environment {plan.environment}"
+    surprises = [step.reason for step in plan.decisions if step.row == "attach" or "past-mps" in (step.row or "")]
+    emulated = [step.reason for step in plan.decisions if (step.row or "").endswith("emulated")]
+    return "\n".join(filter(None, [first, " ".join([*surprises, *emulated, *plan.notes])]))
+
+
+def as_dict(plan: Plan) -> dict[str, Any]:
+    values = {name: _json_safe(getattr(plan, name)) for name in _FIELDS.split()}
+    decisions = [{**step._asdict(), "case": dict(step.case)} for step in plan.decisions]
+    for step in decisions:
+        del step["case"]
+        step["outcome"] = plan.strategy if step["outcome"] == AS_NAMED else step["outcome"]
+    return {**values, "decisions": decisions, "warnings": list(plan.warnings)}
+
+
+def as_html(plan: Plan) -> str:
+    from html import escape
+
+    left = 'style="text-align:left"'
+    body = ""
+    for title, rows in sections(plan):
+        body += f'<tr><th colspan="3" {left}>{escape(title)}</th></tr>'
+        for row in rows:
+            cells = [f"<td {left}>{escape(cell)}</td>" for cell in row[:-1]]
+            body += f'<tr>{"".join(cells)}<td colspan="{4 - len(row)}" {left}>{escape(row[-1])}</td></tr>'
+    return f"<table><caption {left}>{escape(_headline(plan))}</caption>{body}</table>"
+
+
+def sections(plan: Plan) -> list[tuple[str, Rows]]:
+    """The titled blocks of an explanation, each as rows of up to three cells."""
+    blocks = [
+        ("Plan", _values(plan)),
+        ("Why", _reasons(plan)),
+        ("Where every rank runs", _placement(plan)),
+        ("Notes", [(note,) for note in plan.notes]),
+        ("Warnings", [(warning,) for warning in plan.warnings]),
+    ]
+    return [(title, rows) for title, rows in blocks if rows]
+
+
+def columns(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+    """Aligned lines. Only a row's last cell wraps."""
+    count = max(map(len, rows))
+    widths = [max((len(row[at]) for row in rows if at < len(row) - 1), default=0) for at in range(count - 1)]
+    lines = []
+    for row in rows:
+        start = indent + "".join(cell.ljust(width + 2) for cell, width in zip(row[:-1], widths, strict=False))
+        room = max(WIDTH - len(start), 40)
+        wrapped = textwrap.wrap(row[-1], room, break_long_words=False, break_on_hyphens=False) or [""]
+        lines += [(start + wrapped[0]).rstrip(), *(" " * len(start) + more for more in wrapped[1:])]
+    return lines
+
+
+def _headline(plan: Plan) -> str:
+    if plan.world_size == 1:
+        return f"{plan.strategy} on {_devices(plan.devices)}"
+    nodes = {1: "1 node", None: "several nodes"}.get(plan.num_nodes) or f"{plan.num_nodes:,} nodes"
+    return f"{plan.strategy} on {plan.world_size:,} ranks ({plan.accelerator}, {nodes})"
+
+
+def _values(plan: Plan) -> Rows:
+    source = plan.sources.get
+    alone = plan.world_size == 1
+    at_launch = "found at launch"
+    rows: Rows = [("strategy", plan.strategy, source("strategy", "auto"))]
+    rows += [("  option", f"{name}={shown(value)}") for name, value in plan.options.items()]
+    rows += [
+        ("accelerator", plan.accelerator, source("accelerator", f"auto; this machine: {plan.machine}")),
+        ("devices", _devices(plan.devices), source("devices", "auto")),
+        ("num_nodes", str(plan.num_nodes or at_launch), source("num_nodes", "default") if plan.num_nodes else ""),
+        ("precision", plan.precision, f"{source('precision', 'default')}; master weights in {plan.master_weights}"),
+        ("environment", plan.environment, source("environment", "detected")),
+        ("launcher", plan.launcher, "launcher table"),
+        ("world_size", str(plan.world_size), source("world_size", "" if alone else "ranks on each node x nodes")),
+    ]
+    if not alone:
+        rows += [
+            ("global_rank", str(plan.global_rank), source("global_rank", "")),
+            ("local_rank", str(plan.local_rank), source("local_rank", "")),
+            ("node_rank", at_launch if plan.node_rank is None else str(plan.node_rank), source("node_rank", "")),
+            ("main_address", _printable(plan.main_address or "not set"), source("main_address", "")),
+            ("main_port", str(plan.main_port or "not set"), source("main_port", "")),
+        ]
+    if "sync_batchnorm" in plan.given:
+        rows.append(("sync_batchnorm", str(plan.sync_batchnorm), source("sync_batchnorm", "")))
+    if "timeout" in plan.given:
+        rows.append(("timeout", f"{plan.timeout:g} s", source("timeout", "")))
+    return rows
+
+
+def _reasons(plan: Plan) -> Rows:
+    steps = [step for step in plan.decisions if step.table != "batchnorm" or plan.sync_batchnorm]
+    return [(step.table, f"[{step.row}]" if step.row else "", step.reason) for step in steps]
+
+
+def _placement(plan: Plan) -> Rows:
+    local, nodes = plan.local_world_size, plan.num_nodes
+    here = f"this process is rank {plan.global_rank}" if plan.launcher in _IS_A_RANK else "this process starts them"
+    counts = plan.ranks_per_node if plan.ranks_per_node and sum(plan.ranks_per_node) == plan.world_size else None
+    if local is None or nodes is None or not (counts or local * nodes == plan.world_size):
+        others = "The launcher placed the other ranks; this process's variables do not say where."
+        return [("this node", f"rank {plan.global_rank}", f"on {plan.device}"), (others,)]
+
+    firsts = list(accumulate(counts, initial=0)) if counts else range(0, plan.world_size + 1, local)
+    in_order = plan.node_rank is None or firsts[plan.node_rank] <= plan.global_rank < firsts[plan.node_rank + 1]
+    shown_nodes = range(nodes) if nodes <= _MOST_NODE_LINES else sorted({0, 1, plan.node_rank or 0, nodes - 1})
+    rows: Rows = []
+    for before, node in zip([-1, *shown_nodes], shown_nodes, strict=False):
+        if node > before + 1:
+            rows.append(("...", f"{node - before - 1:,} more"))
+        first, count = firsts[node], firsts[node + 1] - firsts[node]
+        ranks = f"rank {first}" if count == 1 else f"ranks {first}-{first + count - 1}"
+        devices = _devices(plan.devices) if count == local else f"{count} x {plan.accelerator}"
+        mark = f"  <- {here}" if node == plan.node_rank and plan.world_size > 1 else ""
+        rows.append((f"node {node}", ranks if in_order else f"{count} of the ranks", f"on {devices}{mark}"))
+    if in_order and nodes > 1 and plan.world_size > nodes and plan.launcher == "external":
+        caveat = "The numbers hold if the launcher fills one node after another, as it does by default."
+        rows += [] if plan.environment in _NUMBERED_BY_NODE else [(caveat,)]
+    return rows
+
+
+_IS_A_RANK = ("inline", "external", "subprocess")
+
+
+def _devices(devices: Sequence[str]) -> str:
+    """Short for any count: "cuda:0-7", "cuda:1, cuda:3", "4 x cpu"."""
+    if len(set(devices)) == 1:
+        return devices[0] if len(devices) == 1 else f"{len(devices)} x {devices[0]}"
+    kind = devices[0].partition(":")[0]
+    indices = [int(device.partition(":")[2]) for device in devices]
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
+    parts = []
+    for run in runs:
+        parts += [f"{kind}:{run[0]}-{run[-1]}"] if len(run) > 2 else [f"{kind}:{index}" for index in run]
+    return ", ".join(parts if len(parts) <= 4 else [*parts[:3], f"... ({len(devices)} in all)"])
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else shown(text)
+
+
+def _json_safe(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_safe(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(str(_json_safe(item)) for item in value)
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return getattr(value, "__qualname__", None) or str(value)

@@ -1,0 +1,96 @@
+"""One node's hardware, described or probed."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..errors import ConfigurationError, did_you_mean
+from .fixes import shown
+from .values import MOST_DEVICES, BadValue, normal, switch, whole_number
+
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) *(?:([kmgt])(i?))?b?")
+_SPELLINGS = {"memory": "device_memory", "gpu": "cuda", "gpus": "cuda", "notebook": "interactive"}
+
+
+@dataclass(frozen=True, init=False)
+class Machine:
+    """One node: how many devices of each kind it has. `Machine()` has only a CPU.
+
+    `device_memory` is for each device, in bytes or as text such as "80GB" or "16GiB".
+    `interactive` is a notebook or a REPL, where there is no script that could be run again.
+    """
+
+    cuda: int
+    mps: int
+    tpu: int
+    ipu: int
+    device_memory: int | None
+    interactive: bool
+
+    def __init__(
+        self,
+        cuda: int = 0,
+        *,
+        mps: int = 0,
+        tpu: int = 0,
+        ipu: int = 0,
+        device_memory: int | float | str | None = None,
+        interactive: bool = False,
+    ) -> None:
+        vars(self).update(
+            cuda=_count("cuda", cuda, MOST_DEVICES),
+            mps=_count("mps", int(mps) if isinstance(mps, bool) else mps, 1),
+            tpu=_count("tpu", tpu, MOST_DEVICES),
+            ipu=_count("ipu", ipu, MOST_DEVICES),
+            device_memory=None if device_memory is None else _bytes(device_memory),
+            interactive=bool(interactive),
+        )
+
+    def __str__(self) -> str:
+        kinds = [f"{count} x {kind}" for kind in ("cuda", "mps", "tpu", "ipu") if (count := getattr(self, kind))]
+        memory = f", {self.device_memory / 1e9:.4g} GB each" if self.device_memory else ""
+        return (", ".join(kinds) or "CPU only") + memory + (", in a notebook" if self.interactive else "")
+
+
+def machine_from_text(text: str) -> Machine:
+    """Reads the command line's form: "cuda=8,memory=80GB", "mps", "cpu"."""
+    names = [field.name for field in fields(Machine)]
+    settings: dict[str, Any] = {}
+    for part in filter(str.strip, text.split(",")):
+        key, has_value, value = part.partition("=")
+        name = _SPELLINGS.get(normal(key), normal(key))
+        if name in settings:
+            raise ConfigurationError(f"--machine {shown(text)} gives {name} twice.", "Give it once.")
+        if name in names:
+            settings[name] = value if has_value else "1"
+        elif normal(part) != "cpu":
+            raise ConfigurationError(
+                f"--machine {shown(text)} has the unknown part {shown(part)}.{did_you_mean(name, names)}",
+                "Describe one node with cuda=N, mps, tpu=N, ipu=N, memory=SIZE and notebook, as in cuda=8,memory=80GB.",
+            )
+    try:
+        settings["interactive"] = switch(settings.get("interactive", False))
+    except BadValue as bad:
+        raise ConfigurationError(f"notebook in --machine {shown(text)} {bad.problem}", "Write just notebook.") from None
+    return Machine(**settings)
+
+
+def _count(kind: str, value: object, most: int) -> int:
+    count = value if type(value) is int else whole_number(value)
+    if count is None or not 0 <= count <= most:
+        raise ConfigurationError(
+            f"The machine's {kind}={shown(value)} is not a count from 0 to {most:,}.",
+            f"Give the number of devices on one node, such as {kind}=1.",
+        )
+    return count
+
+
+def _bytes(value: object) -> int:
+    found = _SIZE.fullmatch(str(value).strip().lower())
+    amount = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    # Text without a unit, such as "80", is far more often a forgotten GB than 80 bytes.
+    if not amount or amount < 1 or (isinstance(value, str) and value.strip().isdigit() and amount < 4096):
+        raise ConfigurationError(
+            f"The machine's device_memory={shown(value)} is not a size.", "Give it with a unit, such as '80GB'."
+        )
+    return round(amount)

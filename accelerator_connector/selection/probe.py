@@ -1,0 +1,116 @@
+"""Looks at this node's hardware without importing torch or starting a device."""
+
+import builtins
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.util import find_spec
+
+from .machine import Machine
+
+PCI_DEVICES = "/sys/bus/pci/devices"
+_GOOGLE, _GRAPHCORE = "0x1ae0", "0x1d95"
+# PCI device id -> the devices that XLA shows for each chip.
+_TPU_CHIPS = {"0x0027": 2, "0x005e": 1, "0x0063": 1, "0x006f": 1, "0x0076": 1}
+
+
+def probe(variables: Mapping[str, str]) -> Machine:
+    torch = sys.modules.get("torch")
+    if torch is not None and hasattr(torch, "cuda"):
+        # Asked anew each time, so that users' mocks work.
+        cuda, mps = torch.cuda.device_count(), torch.backends.mps.is_available()
+    else:
+        cuda = visible_gpus(variables, _gpu_uuids())
+        mps = sys.platform == "darwin" and os.uname().machine == "arm64"
+    tpu, ipu = _chips(PCI_DEVICES)
+    if tpu and xla_uses_the_cpu(variables):
+        tpu = 0
+    return Machine(cuda, mps=mps, tpu=tpu, ipu=ipu, interactive=_is_interactive())
+
+
+def xla_uses_the_cpu(variables: Mapping[str, str]) -> bool:
+    return variables.get("PJRT_DEVICE", "").strip().upper() == "CPU"
+
+
+def is_installed(module: str) -> bool:
+    return module in sys.modules or find_spec(module) is not None
+
+
+def visible_gpus(variables: Mapping[str, str], uuids: Sequence[str]) -> int:
+    """How many of these GPUs CUDA would show. It stops at the first entry that names none."""
+    if (listed := variables.get("CUDA_VISIBLE_DEVICES")) is None or not uuids:
+        return len(uuids)
+    seen: list[str] = []
+    for entry in listed_gpus(listed):
+        if entry.isdigit():
+            named = list(uuids[int(entry) : int(entry) + 1])
+        else:
+            named = [entry] if entry.startswith("MIG-") else [uuid for uuid in uuids if uuid.startswith(entry)]
+        if len(named) != 1:
+            break
+        if named[0] in seen:
+            return 0
+        seen += named
+    return len(seen)
+
+
+def listed_gpus(listed: str) -> list[str]:
+    """The entries of CUDA_VISIBLE_DEVICES before the first malformed one, such as -1."""
+    entries = []
+    for entry in map(str.strip, listed.split(",")):
+        if not re.fullmatch(r"[0-9]{1,9}|(GPU|MIG)-.+", entry):
+            break
+        entries.append(entry)
+    return entries
+
+
+def _is_interactive() -> bool:
+    # A script that was read from standard input cannot be run again either.
+    return hasattr(builtins, "__IPYTHON__") or hasattr(sys, "ps1") or sys.argv[:1] in ([""], ["-"])
+
+
+@cache
+def _gpu_uuids() -> tuple[str, ...]:
+    if not _torch_has_cuda():
+        return ()
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return tuple(map(pynvml.nvmlDeviceGetUUID, handles))
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:  # There is no driver, so CUDA would find no GPU either.
+        return ()
+
+
+def _torch_has_cuda() -> bool:
+    torch = find_spec("torch")
+    if torch is None or torch.origin is None:
+        return False
+    version = _text(os.path.join(os.path.dirname(torch.origin), "version.py"))
+    return re.search(r"^cuda\b[^=\n]*= *['\"]", version, re.MULTILINE) is not None
+
+
+@cache
+def _chips(folder: str) -> tuple[int, int]:
+    """The TPU and IPU devices on the PCI bus."""
+    tpu = ipu = 0
+    for slot in os.listdir(folder) if os.path.isdir(folder) else ():
+        vendor = _text(os.path.join(folder, slot, "vendor"))
+        if vendor == _GOOGLE:
+            tpu += _TPU_CHIPS.get(_text(os.path.join(folder, slot, "device")), 0)
+        ipu += vendor == _GRAPHCORE
+    return tpu, ipu
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8") as file:
+            return file.read().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,270 @@
+"""The decision tables, in the order in which resolving consults them."""
+
+from ..environments.catalog import TABLE as ENVIRONMENT
+from ..tables import Refuse, Row, Table
+from .catalog import ACCELERATORS, FAMILIES, PRECISIONS
+
+AS_NAMED = "as named"
+
+_SPANS = "one_rank one_node many_nodes"
+_MANY_RANKS = "one_node many_nodes"
+_DEVICE_KINDS = "cpu cuda mps tpu ipu"
+_XLA = "single_tpu tpu_spawn"
+
+
+def _families(without: str = "") -> str:
+    return " ".join(name for name in FAMILIES if name not in without.split())
+
+
+_ANY_ACCELERATOR = {"accelerator": None}
+_ANY_STRATEGY = {"strategy": None}
+_ON_THE_CPU = {"accelerator": "cpu"}
+_ONE_RANK = ({"devices": 1}, {"num_nodes": None}, {"environment": "local"})
+
+# The formatter would give each axis a line of its own, and a row would no longer read as one.
+# fmt: off
+ACCELERATOR = Table(
+    "accelerator",
+    "Which kind of device?",
+    {
+        "asked": " ".join(ACCELERATORS),
+        "strategy_runs_on": "any torch cuda_cpu tpu ipu",
+        "gpu": "none cuda mps",
+        "tpu": "no yes emulated",
+        "ipu": "no yes",
+        "job": "alone shared",
+    },
+    [
+        Row("cpu", "cpu", "The CPU was asked for.", asked="cpu"),
+        Row("cuda", "cuda", "A GPU was asked for, and there is a CUDA one.", asked="gpu cuda", gpu="cuda"),
+        Row("mps", "mps", "A GPU was asked for, and there is Apple's.", asked="gpu mps", gpu="mps"),
+        Row("tpu", "tpu", "A TPU was asked for, and there is one.", asked="tpu", tpu="yes"),
+        Row("tpu-emulated", "tpu", "PJRT_DEVICE=CPU is set, so XLA's CPU devices stand in for a TPU.",
+            asked="tpu", tpu="emulated"),
+        Row("ipu", "ipu", "An IPU was asked for, and there is one.", asked="ipu", ipu="yes"),
+        Row("no-gpu", Refuse("", (_ANY_ACCELERATOR,)), "No GPU is visible.", asked="gpu", gpu="none"),
+        Row("no-cuda", Refuse("", (_ANY_ACCELERATOR,)), "No CUDA GPU is visible.", asked="cuda", gpu="none mps"),
+        Row("no-mps", Refuse("", (_ANY_ACCELERATOR,)), "There is no Apple GPU.", asked="mps", gpu="none cuda"),
+        Row("no-tpu", Refuse("To rehearse on XLA's CPU devices, set PJRT_DEVICE=CPU.", (_ANY_ACCELERATOR,)),
+            "There is no TPU.", asked="tpu", tpu="no"),
+        Row("no-ipu", Refuse("", (_ANY_ACCELERATOR,)), "There is no IPU.", asked="ipu", ipu="no"),
+        Row("auto-tpu", "tpu", "A TPU is the best device here that the strategy runs on.",
+            asked="auto", strategy_runs_on="any tpu", tpu="yes"),
+        Row("auto-tpu-emulated", "tpu",
+            "The strategy runs on XLA, and with PJRT_DEVICE=CPU its CPU devices stand in for a TPU.",
+            asked="auto", strategy_runs_on="tpu", tpu="emulated"),
+        Row("auto-no-tpu", Refuse("To rehearse on XLA's CPU devices, set PJRT_DEVICE=CPU.", (_ANY_STRATEGY,)),
+            "The strategy needs a TPU, and there is none.", asked="auto", strategy_runs_on="tpu", tpu="no"),
+        Row("auto-ipu", "ipu", "An IPU is the best device here.",
+            asked="auto", strategy_runs_on="any", tpu="no emulated", ipu="yes"),
+        Row("auto-ipu-needed", "ipu", "The strategy needs an IPU, and there is one.",
+            asked="auto", strategy_runs_on="ipu", ipu="yes"),
+        Row("auto-no-ipu", Refuse("", (_ANY_STRATEGY,)), "The strategy needs an IPU, and there is none.",
+            asked="auto", strategy_runs_on="ipu", ipu="no"),
+        Row("auto-cuda", "cuda", "A CUDA GPU is the best device here.",
+            asked="auto", strategy_runs_on="any", gpu="cuda", tpu="no emulated", ipu="no"),
+        Row("auto-mps", "mps", "Apple's GPU (MPS) is the best device here.",
+            asked="auto", strategy_runs_on="any", gpu="mps", tpu="no emulated", ipu="no", job="alone"),
+        Row("auto-past-mps", "cpu", "Apple's GPU (MPS) cannot serve a launcher's ranks, so they use the CPU.",
+            asked="auto", strategy_runs_on="any", gpu="mps", tpu="no emulated", ipu="no", job="shared"),
+        Row("auto-cpu", "cpu", "No accelerator is visible.",
+            asked="auto", strategy_runs_on="any", gpu="none", tpu="no emulated", ipu="no"),
+        Row("fit-cuda", "cuda", "A CUDA GPU is the best device here that the strategy runs on.",
+            asked="auto", strategy_runs_on="torch cuda_cpu", gpu="cuda"),
+        Row("fit-mps", "mps", "Apple's GPU (MPS) is the best device here that the strategy runs on.",
+            asked="auto", strategy_runs_on="torch", gpu="mps", job="alone"),
+        Row("fit-shared-past-mps", "cpu", "Apple's GPU (MPS) cannot serve a launcher's ranks, so they use the CPU.",
+            asked="auto", strategy_runs_on="torch", gpu="mps", job="shared"),
+        Row("fit-past-mps", "cpu", "The strategy does not run on Apple's GPU (MPS), so it uses the CPU.",
+            asked="auto", strategy_runs_on="cuda_cpu", gpu="mps"),
+        Row("fit-cpu", "cpu", "No GPU is visible.", asked="auto", strategy_runs_on="torch cuda_cpu", gpu="none"),
+    ],
+)
+
+LAYOUT = Table(
+    "layout",
+    "What decides how many ranks there are?",
+    {
+        "started": "nothing allocation by_hand tasks ranks",
+        "processes_on_a_node": "one several",
+        "nodes_asked": "one many",
+    },
+    [
+        Row("no-launcher", "flags", "No launcher started this process, so devices and num_nodes decide.",
+            started="nothing"),
+        Row("allocation", "flags", "An allocation is not a launch: only this process runs, and the flags decide.",
+            started="allocation", nodes_asked="one"),
+        Row("allocation-many-nodes", Refuse("", ({"num_nodes": None},)),
+            "An allocation is not a launch: nothing has started a process on the other nodes.",
+            started="allocation", nodes_asked="many"),
+        Row("by-hand", "hand", "The ranks were numbered by hand, so the flags' counts win over WORLD_SIZE.",
+            started="by_hand"),
+        Row("task-for-each-node", "node", "The scheduler started one process on each node, which has all its devices.",
+            started="tasks", processes_on_a_node="one"),
+        Row("task-for-each-rank", "launcher", "The scheduler started several processes on a node: each is one rank.",
+            started="tasks", processes_on_a_node="several"),
+        Row("final-counts", "launcher", "The launcher started every rank, and its counts are final.", started="ranks"),
+    ],
+)
+
+STRATEGY = Table(
+    "strategy",
+    "Which algorithm?",
+    {"asked": f"auto {_families()}", "accelerator": _DEVICE_KINDS, "span": _SPANS},
+    [
+        Row("auto-one-rank", "single_device", "One rank has nothing to keep in step.",
+            asked="auto", accelerator="cpu cuda mps", span="one_rank"),
+        Row("auto-many-ranks", "ddp", "For several ranks DDP communicates least: each holds the whole model.",
+            asked="auto", accelerator="cpu cuda", span=_MANY_RANKS),
+        Row("auto-one-tpu", "single_tpu", "One TPU device runs through XLA.",
+            asked="auto", accelerator="tpu", span="one_rank"),
+        Row("auto-many-tpus", "tpu_spawn", "XLA runs a replica on each TPU device.",
+            asked="auto", accelerator="tpu", span=_MANY_RANKS),
+        Row("ipu", "ipu", "poptorch drives all of a node's IPUs from one process.",
+            asked="auto ipu", accelerator="ipu", span="one_rank"),
+        Row("ipu-many-ranks", Refuse("", _ONE_RANK[1:]), "IPUs are driven from one process.",
+            asked="auto ipu", accelerator="ipu", span=_MANY_RANKS),
+        Row("auto-mps-many-ranks", Refuse("", (_ON_THE_CPU,)), "Apple's GPU (MPS) cannot serve several ranks.",
+            asked="auto", accelerator="mps", span=_MANY_RANKS),
+        Row("single-device", AS_NAMED, "One process trains on one device.",
+            asked="single_device", accelerator="cpu cuda mps", span="one_rank"),
+        Row("single-device-many-ranks", Refuse("", (_ANY_STRATEGY, *_ONE_RANK)),
+            "It has one rank; several would each train a model of their own.",
+            asked="single_device", accelerator="cpu cuda mps", span=_MANY_RANKS),
+        Row("ddp", AS_NAMED, "Each rank holds the whole model, and gradients are averaged.",
+            asked="ddp", accelerator="cpu cuda"),
+        Row("sharded", AS_NAMED, "Each rank holds the whole model, and its share of gradients and optimizer state.",
+            asked="ddp_sharded", accelerator="cpu cuda"),
+        Row("fully-sharded", AS_NAMED, "Each rank holds its share of parameters, gradients and optimizer state.",
+            asked="ddp_fully_sharded", accelerator="cpu cuda"),
+        Row("deepspeed", AS_NAMED, "DeepSpeed shards as much as its ZeRO stage says.",
+            asked="deepspeed", accelerator="cpu cuda"),
+        Row("dp", AS_NAMED, "One process splits each batch over its devices (on a CPU, over threads).",
+            asked="dp", accelerator="cpu cuda", span="one_rank"),
+        Row("dp-many-processes", Refuse("", ({"strategy": "ddp"}, {"strategy": "ddp2"}, *_ONE_RANK[1:])),
+            "DP is one process on one node; several would each train a model of their own.",
+            asked="dp", accelerator="cpu cuda", span=_MANY_RANKS),
+        Row("ddp2", AS_NAMED, "Each node's one process splits the batch over its devices, and the nodes run DDP.",
+            asked="ddp2", accelerator="cpu cuda"),
+        Row("horovod", AS_NAMED, "Each rank holds the whole model, and Horovod averages the gradients.",
+            asked="horovod", accelerator="cpu cuda"),
+        Row("pipeline", AS_NAMED, "Each rank holds one stage of the model, and micro-batches flow through them.",
+            asked="pipeline", accelerator="cpu cuda"),
+        Row("not-on-mps", Refuse("", (_ON_THE_CPU, _ANY_STRATEGY)),
+            "torch has no parallel training on Apple's GPU (MPS).",
+            asked=_families(f"single_device ipu {_XLA}"), accelerator="mps"),
+        Row("not-on-tpu-or-ipu", Refuse("", (_ANY_STRATEGY, _ANY_ACCELERATOR)),
+            "TPUs and IPUs have strategies of their own.",
+            asked=_families(f"ipu {_XLA}"), accelerator="tpu ipu"),
+        Row("single-tpu", AS_NAMED, "One process trains on one TPU device.",
+            asked="single_tpu", accelerator="tpu", span="one_rank"),
+        Row("single-tpu-many-ranks", Refuse("", ({"strategy": "tpu_spawn"}, *_ONE_RANK)), "It has one rank.",
+            asked="single_tpu", accelerator="tpu", span=_MANY_RANKS),
+        Row("tpu-spawn", AS_NAMED, "XLA runs a replica on each TPU device.", asked="tpu_spawn", accelerator="tpu"),
+        Row("needs-tpu", Refuse("", (_ANY_ACCELERATOR, _ANY_STRATEGY)), "It runs only on a TPU.",
+            asked=_XLA, accelerator="cpu cuda mps ipu"),
+        Row("needs-ipu", Refuse("", (_ANY_ACCELERATOR, _ANY_STRATEGY)), "It runs only on an IPU.",
+            asked="ipu", accelerator="cpu cuda mps tpu"),
+    ],
+)
+
+LAUNCHER = Table(
+    "launcher",
+    "Who starts the ranks?",
+    {
+        "ranks": "alone running one_here by_hand to_start",
+        "starts_by": "subprocess spawn fork xla horovod",
+        "notebook": "no yes",
+        "started_by": "horovodrun mpi other",
+        "span": _SPANS,
+    },
+    [
+        Row("alone", "inline", "The one rank is this process.", ranks="alone"),
+        Row("running", "external", "Every rank is already running, so we start none.",
+            ranks="running by_hand", starts_by="subprocess xla"),
+        Row("attach", "external",
+            "Every rank is already running, so the strategy attaches to them with its options, and starts none.",
+            ranks="running", starts_by="spawn fork"),
+        Row("one-for-each-node", "external", "Each node's process is its only rank, so we start none.",
+            ranks="one_here", starts_by="subprocess spawn fork xla"),
+        Row("script", "subprocess", "This process is the node's first rank, and runs the script again for each other.",
+            ranks="to_start", starts_by="subprocess", notebook="no"),
+        Row("notebook", "spawn", "A notebook has no script to run again, so its work is sent to fresh processes.",
+            ranks="to_start", starts_by="subprocess", notebook="yes"),
+        Row("spawn", "spawn", "The strategy asks for a fresh process for each rank, while this one waits.",
+            ranks="to_start by_hand", starts_by="spawn"),
+        Row("fork", "fork", "The strategy asks for a fork of this process for each rank, while this one waits.",
+            ranks="to_start by_hand", starts_by="fork"),
+        Row("xla", "xla", "torch_xla starts a replica for each device.", ranks="to_start", starts_by="xla"),
+        Row("horovod-running", "external", "Every rank is already running, under a launcher that Horovod knows.",
+            ranks="running", starts_by="horovod", started_by="horovodrun mpi"),
+        Row("horovod-one-rank", "external", "The one rank is already running.",
+            ranks="running", starts_by="horovod", started_by="other", span="one_rank"),
+        Row("horovod-script", "horovod", "Horovod starts the ranks from this script.",
+            ranks="to_start", starts_by="horovod", span="one_rank one_node"),
+        Row("horovod-other-launcher", Refuse("To keep Horovod, start the job with horovodrun.", ({"strategy": "ddp"},)),
+            "Horovod's ranks find each other only under horovodrun or mpirun.",
+            ranks="running", starts_by="horovod", started_by="other", span=_MANY_RANKS),
+        Row("horovod-by-hand", Refuse("To keep Horovod, start the job with horovodrun.", ({"strategy": "ddp"},)),
+            "Horovod cannot join processes that were started one by one.",
+            ranks="one_here by_hand", starts_by="horovod"),
+        Row("horovod-many-nodes", Refuse("To keep Horovod, start the job with horovodrun.", ({"strategy": "ddp"},)),
+            "From a script, Horovod starts ranks on one node only.",
+            ranks="to_start", starts_by="horovod", span="many_nodes"),
+    ],
+)
+
+_FULL = {"precision": "32-true"}
+_BF16 = {"precision": "bf16-mixed"}
+PRECISION = Table(
+    "precision",
+    "In which type are the master weights kept?",
+    {"precision": " ".join(PRECISIONS), "strategy": _families(), "accelerator": _DEVICE_KINDS},
+    [
+        Row("full", "float32", "Everything is in float32.", precision="32-true"),
+        Row("double", "float64", "Everything is in float64.",
+            precision="64-true", strategy=_families("deepspeed"), accelerator="cpu cuda"),
+        Row("double-device", Refuse("", (_FULL,)), "This kind of device has no float64.",
+            precision="64-true", accelerator="mps tpu ipu"),
+        Row("double-deepspeed", Refuse("", (_FULL,)), "DeepSpeed does not train in float64.",
+            precision="64-true", strategy="deepspeed", accelerator="cpu cuda"),
+        Row("mixed-16", "float32", "The step computes in float16, with a scaled loss.",
+            precision="16-mixed", strategy=_families("deepspeed pipeline"), accelerator="cpu cuda mps"),
+        Row("mixed-bf16", "float32", "The step computes in bfloat16.",
+            precision="bf16-mixed", strategy=_families("deepspeed"), accelerator="cpu cuda mps tpu"),
+        Row("mixed-deepspeed", "float32", "DeepSpeed computes on a half-precision working copy of the weights.",
+            precision="16-mixed bf16-mixed", strategy="deepspeed", accelerator="cpu cuda mps tpu"),
+        Row("mixed-16-pipeline", Refuse("", (_BF16,)), "A pipeline cannot scale the loss, which float16 needs.",
+            precision="16-mixed", strategy="pipeline", accelerator="cpu cuda mps"),
+        Row("mixed-16-tpu", Refuse("", (_BF16,)), "A TPU's half precision is bfloat16.",
+            precision="16-mixed", strategy=_families("deepspeed"), accelerator="tpu"),
+        Row("half-16", "float16", "Everything is in float16.", precision="16-true"),
+        Row("half-bf16", "bfloat16", "Everything is in bfloat16.", precision="bf16-true", accelerator="cpu cuda mps tpu"),
+        Row("half-ipu", Refuse("", ({"precision": "16-true"},)), "An IPU trains in 32-true or 16-true only.",
+            precision="16-mixed bf16-mixed bf16-true", accelerator="ipu"),
+    ],
+)
+
+_SHARES_STATISTICS = "ddp ddp_sharded ddp_fully_sharded deepspeed"
+_NO_SYNC = Refuse("", ({"sync_batchnorm": None},))
+BATCHNORM = Table(
+    "batchnorm",
+    "Over which samples does batch norm take its statistics?",
+    {"sync_batchnorm": "no yes", "strategy": _families()},
+    [
+        Row("own-batch", "each rank's", "Each replica normalises its own batch.", sync_batchnorm="no"),
+        Row("one-device", "all ranks'", "One device already sees the whole batch.",
+            sync_batchnorm="yes", strategy="single_device"),
+        Row("synchronised", "all ranks'", "The ranks pool their statistics in each batch norm layer.",
+            sync_batchnorm="yes", strategy=_SHARES_STATISTICS),
+        Row("threads", Refuse("", ({"strategy": "ddp"}, {"sync_batchnorm": None})),
+            "Replicas inside one process cannot pool their statistics.", sync_batchnorm="yes", strategy="dp ddp2"),
+        Row("stages", _NO_SYNC, "A pipeline normalises each micro-batch alone, on one rank.",
+            sync_batchnorm="yes", strategy="pipeline"),
+        Row("no-process-group", _NO_SYNC, "Pooling statistics needs a torch process group, which this strategy lacks.",
+            sync_batchnorm="yes", strategy=f"horovod ipu {_XLA}"),
+    ],
+)
+# fmt: on
+
+TABLES = {table.name: table for table in (ENVIRONMENT, ACCELERATOR, LAYOUT, STRATEGY, LAUNCHER, PRECISION, BATCHNORM)}

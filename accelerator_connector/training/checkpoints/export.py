@@ -72,7 +72,7 @@ def _write_state_dict(weights: Weights, file: BinaryIO) -> None:
 def _write_safetensors(weights: Weights, file: BinaryIO) -> None:
     for name, value in weights.items():
         if not isinstance(value, Stored) or value.dtype not in shards.SAFETENSORS_DTYPES:
-            what = f"has the dtype {value.dtype}" if isinstance(value, Stored) else "is not a tensor"
+            what = f"has the dtype {value.dtype}" if isinstance(value, Stored) else "is not a dense tensor"
             raise CheckpointError(f"Cannot export {name!r} to safetensors: it {what}.", "Export to a .pt file.")
     tensors = sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize)
     # transformers asks a file which framework it is for.

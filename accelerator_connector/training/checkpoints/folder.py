@@ -152,7 +152,7 @@ class LocalFolder(Folder):
 
 
 def folder_at(path: Location) -> Folder:
-    text = path_text(path)
+    text = path_text(path).removeprefix("file://")
     if "://" not in text:
         return LocalFolder(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/"))
     try:

@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from ...errors import CheckpointError
 from ...strategies.collectives import Collectives
 from ...strategies.pieces import Piece
-from .values import ShardedArray, UnsupportedValue, array_dtype, dtype_name, encode
+from .values import SPARSE_PARTS, Compound, UnsupportedValue, array_dtype, dtype_name, encode
 
 #: The keys and positions that lead from the root of a tree to one of its values.
 Route = tuple[Any, ...]
@@ -73,25 +73,34 @@ class Outline:
             raise CheckpointError(
                 f"Cannot save {spell(route)}: it holds {what}.",
                 "A checkpoint holds no pickled objects. Save its `state_dict()`, or turn it into numbers, text, "
-                "lists, dicts, NumPy arrays or dense tensors.",
+                "lists, dicts, NumPy arrays or plain tensors.",
             ) from None
 
     def _copy(self, value: Any, route: Route) -> Any:
         if len(route) > _DEEPEST:
             raise UnsupportedValue(f"more than {_DEEPEST} levels, or a value that contains itself")
+        if isinstance(value, Tensor) and value.layout in SPARSE_PARTS:
+            return self._sparse(value.detach(), route)
         if isinstance(value, (Piece, Tensor)):
             return self._slot(value, route)
         if type(value) in _SAVED_AS:
             encode(list(value))
+            if any(key != key for key in value):
+                raise UnsupportedValue("NaN as a key")
             return _SAVED_AS[type(value)]({key: self._trace(item, (*route, key)) for key, item in value.items()})
         if type(value) in (list, tuple):
             return type(value)(self._trace(item, (*route, index)) for index, item in enumerate(value))
         if type(value) is np.ndarray and value.nbytes > _LARGEST_INLINE_ARRAY:
             dtype = array_dtype(value.dtype)
-            data = torch.from_numpy(np.require(value, requirements="CW").reshape(-1).view(np.uint8))
-            return ShardedArray(dtype, value.shape, self._slot(data, route))
+            data = torch.from_numpy(np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8))
+            return Compound("$array", {"dtype": dtype, "shape": list(value.shape), "data": self._slot(data, route)})
         encode(value)
         return value
+
+    def _sparse(self, tensor: Tensor, route: Route) -> Compound:
+        parts = [self._slot(getattr(tensor, part)(), (*route, part)) for part in SPARSE_PARTS[tensor.layout]]
+        fields = {"layout": str(tensor.layout), "shape": list(tensor.shape), "parts": parts}
+        return Compound("$sparse", {**fields, "coalesced": not tensor.is_sparse or tensor.is_coalesced()})
 
     def _slot(self, value: Piece | Tensor, route: Route) -> Slot:
         _check_dense(value if isinstance(value, Tensor) else value.values)
@@ -110,8 +119,8 @@ class Outline:
 def map_slots(tree: Any, change: Callable[[Slot], Any]) -> Any:
     if isinstance(tree, Slot):
         return change(tree)
-    if isinstance(tree, ShardedArray):
-        return replace(tree, data=map_slots(tree.data, change))
+    if isinstance(tree, Compound):
+        return Compound(tree.tag, map_slots(tree.fields, change))
     if isinstance(tree, dict):
         return type(tree)({key: map_slots(value, change) for key, value in tree.items()})
     if type(tree) in (list, tuple):

@@ -55,7 +55,7 @@ def write(path: Location, tree: Any, collectives: Collectives) -> None:
 
 
 def read(path: Location, collectives: Collectives) -> Any:
-    """The saved tree, with a `Stored` for each tensor. The ranks have checked every byte before it returns."""
+    """The saved tree, with a `Stored` for each dense tensor. The ranks have checked every byte before it returns."""
     together, text = _start("read", path, collectives)
     contents = together.on_first(lambda: metadata.load(folder_at(text)))
 
@@ -70,6 +70,12 @@ def read(path: Location, collectives: Collectives) -> Any:
         return open_tree(folder, contents)
 
     return together.on_each(check_and_open)
+
+
+def check_target(path: Location) -> None:
+    """Refuses now what `write` would refuse later, because something that is no checkpoint is in the way."""
+    with explained(f"save the checkpoint {path}"):
+        commit.check_target(folder_at(path))
 
 
 def exists(path: Location) -> bool:
@@ -103,7 +109,7 @@ def open_tree(folder: Folder, contents: Metadata) -> Any:
         return decode(contents.tree, tensors)
     except CheckpointError:
         raise
-    except (LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise metadata.malformed(folder, error) from error
 
 

@@ -20,6 +20,12 @@ from ...strategies.pieces import Stored
 _LARGEST_EXACT_INTEGER = 2**53
 # Numbers, text and times. The other kinds hold objects or records.
 _ARRAY_KINDS = "biufcSUMm"
+#: The methods that give a sparse tensor's indices and values.
+SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys([torch.sparse_csr, torch.sparse_bsr], ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys([torch.sparse_csc, torch.sparse_bsc], ("ccol_indices", "row_indices", "values")),
+}
 
 
 class UnsupportedValue(TypeError):
@@ -34,12 +40,11 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class ShardedArray:
-    """A NumPy array that is too large for the metadata. `data` stands for the tensor of its bytes."""
+class Compound:
+    """A value whose contents lie in the shards as dense tensors: a large NumPy array, or a sparse tensor."""
 
-    dtype: str
-    shape: tuple[int, ...]
-    data: object
+    tag: str
+    fields: dict[str, Any]
 
 
 def encode(value: Any) -> Any:
@@ -104,6 +109,17 @@ def _array(fields: dict[str, Any]) -> Any:
     return np.ndarray(fields["shape"], dtype, buffer)
 
 
+def _sparse(fields: dict[str, Any]) -> torch.Tensor:
+    *indices, values = (part.whole() for part in fields["parts"])
+    layout, shape = {str(layout): layout for layout in SPARSE_PARTS}[fields["layout"]], fields["shape"]
+    # Indices that are out of range would crash the process later.
+    if layout == torch.sparse_coo:
+        return torch.sparse_coo_tensor(
+            indices[0], values, shape, is_coalesced=fields["coalesced"], check_invariants=True
+        )
+    return torch.sparse_compressed_tensor(indices[0], indices[1], values, shape, layout=layout, check_invariants=True)
+
+
 _ENCODERS: dict[type, Callable[[Any], Any]] = {
     type(None): lambda value: None,
     bool: bool,
@@ -126,7 +142,7 @@ _ENCODERS: dict[type, Callable[[Any], Any]] = {
     torch.Size: lambda value: {"$size": list(value)},
     np.generic: lambda value: {"$scalar": _array_fields(np.asarray(value))},
     np.ndarray: lambda value: {"$array": _array_fields(value)},
-    ShardedArray: lambda value: {"$array": _dict({**vars(value), "shape": list(value.shape)})},
+    Compound: lambda value: {value.tag: _dict(value.fields)},
     Reference: lambda value: {"$tensor": value.name},
 }
 
@@ -148,4 +164,5 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$size": torch.Size,
     "$scalar": lambda fields: _array(fields)[()],
     "$array": _array,
+    "$sparse": _sparse,
 }

@@ -1,0 +1,1 @@
+"""Deals the batches of a user's loader out over the ranks."""

@@ -1,0 +1,137 @@
+"""Looks inside a loader: the objects that decide its order, and the random generators that they hold."""
+
+import copy
+import json
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from ..randomness import HostStates, from_bytes, to_bytes
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def _layers(outer: Any, attribute: str) -> list[Any]:
+    """`outer`, what it wraps under `attribute`, what that wraps, and so on."""
+    layers: list[Any] = []
+    while outer is not None and not any(outer is layer for layer in layers):
+        layers.append(outer)
+        outer = getattr(outer, attribute, None)
+    return layers
+
+
+def _samplers(loader: Any) -> list[Any]:
+    return (
+        _layers(index_sampler(loader), "sampler") if isinstance(loader, DataLoader) else _layers(loader, "sampler")[1:]
+    )
+
+
+def set_epoch(loader: Any, number: int) -> None:
+    for part in (*_layers(loader, "dataset"), *_samplers(loader)):
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(number)
+
+
+def says_it_shards_itself(loader: Any) -> bool:
+    return any(getattr(part, "shards_itself", False) is True for part in _layers(loader, "dataset"))
+
+
+def splitting_sampler(loader: DataLoader[Any]) -> Any:
+    """The sampler in `loader` that gives this rank only its own part of the data, if there is one."""
+    for sampler in _samplers(loader):
+        replicas = getattr(sampler, "num_replicas", None) or getattr(sampler, "world_size", None)
+        if isinstance(replicas, int) and replicas > 1:
+            return sampler
+    return None
+
+
+def can_be_joined(sampler: Any) -> bool:
+    return type(sampler).__iter__ is DistributedSampler.__iter__
+
+
+def joined(sampler: Any, splitting: Any) -> Any:
+    """A copy of `sampler` in which the DistributedSampler `splitting` gives all ranks' indices, without padding."""
+    twin = copy.copy(sampler)
+    if sampler is not splitting:
+        twin.sampler = joined(sampler.sampler, splitting)
+        return twin
+    twin.num_replicas, twin.rank = 1, 0
+    twin.num_samples = twin.total_size = min(sampler.total_size, len(sampler.dataset))
+    return twin
+
+
+class Chance:
+    """All that is random in a loader's order: the global generators, its own, and the seed of its workers."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.worker_seed: int | None = None
+
+    @property
+    def workers_live_on(self) -> bool:
+        """Whether a plain loop would, by now, have workers that it keeps from epoch to epoch."""
+        return self.worker_seed is not None and self._loader.persistent_workers
+
+    def draw_worker_seed(self) -> None:
+        """Draws what `iter(loader)` draws, which it does even without workers."""
+        if not self.workers_live_on:
+            self.worker_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator))
+
+    def state(self) -> dict[str, Any]:
+        generators = {name: _state_of(generator) for name, generator in self._generators()}
+        return {"generators": generators, "worker_seed": self.worker_seed}
+
+    def origin(self) -> dict[str, Any]:
+        """What it takes to draw the coming epoch once more."""
+        return {**self.state(), "host": tuple(HostStates.now())}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.worker_seed = state["worker_seed"]
+        for name, generator in self._generators():
+            if name in state["generators"]:
+                _set_state(generator, state["generators"][name])
+
+    def _generators(self) -> Iterator[tuple[str, Any]]:
+        holders = [self._loader, *_samplers(self._loader)]
+        holders += [part for part in _layers(self._loader, "dataset")[1:] if isinstance(part, IterableDataset)]
+        for depth, holder in enumerate(holders):
+            for attribute, value in getattr(holder, "__dict__", {}).items():
+                if _has_own_state(value):
+                    yield f"{depth} {attribute} {type(value).__module__}", value
+
+
+def _has_own_state(value: Any) -> bool:
+    # torch.manual_seed returns the global generator, so loaders are often given that one.
+    if value is torch.default_generator or isinstance(value, random.SystemRandom):
+        return False
+    return isinstance(value, torch.Generator | random.Random | np.random.Generator | np.random.RandomState)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return to_bytes(generator.get_state())
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    legacy = isinstance(generator, np.random.RandomState)
+    return json.dumps(generator.get_state(legacy=False) if legacy else generator.bit_generator.state, default=_listed)
+
+
+def _listed(array: np.ndarray[Any, Any]) -> Any:
+    return array.tolist()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(from_bytes(state))
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(json.loads(state))
+    else:
+        generator.bit_generator.state = json.loads(state)

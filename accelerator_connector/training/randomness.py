@@ -1,0 +1,169 @@
+"""The global generators of Python, NumPy and torch: seeding them, saving them, and keeping ranks' noise apart."""
+
+import hashlib
+import itertools
+import operator
+import os
+import random
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..environments.handover import Handover
+from ..errors import ConfigurationError
+from ..strategies.collectives import Collectives
+
+_SEEDS = 2**32  # NumPy takes no more.
+_unseeded_calls = itertools.count()
+
+
+def seed_everything(seed: int | str | None = None, workers: bool = False) -> int:
+    """Seeds Python, NumPy and torch, and returns the seed. Without one it picks a new seed for this run.
+
+    `workers` changes nothing: a Trainer always seeds the workers of its loaders.
+    """
+    number = _pick_seed() if seed is None else _parse_seed(seed)
+    random.seed(number)
+    np.random.seed(number)
+    torch.manual_seed(number)
+    return number
+
+
+def _parse_seed(seed: Any) -> int:
+    try:
+        number = int(seed) if isinstance(seed, str) else operator.index(seed)
+    except (TypeError, ValueError):
+        number = -1
+    if isinstance(seed, bool) or not 0 <= number < _SEEDS:
+        raise ConfigurationError(
+            f"seed_everything got seed={seed!r}.", f"Give a whole number from 0 to {_SEEDS - 1}, or none for a new one."
+        )
+    return number
+
+
+def _pick_seed() -> int:
+    """Derived from the process that starts this node's ranks, so that they agree without a variable to carry it."""
+    import psutil
+
+    handover = Handover.read(os.environ)
+    starter = psutil.Process(os.getppid() if handover else os.getpid())
+    # A process that is not itself a rank may start one job after another.
+    job = os.environ.get("MASTER_PORT") if handover and handover.launcher != "subprocess" else None
+    return derive_seed(starter.pid, starter.create_time(), job, next(_unseeded_calls)) % _SEEDS
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed that depends on the parts alone."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seeds the generators of the host, and no device's."""
+    random.seed(seed)
+    np.random.seed(divmod(seed, _SEEDS))
+    torch.default_generator.manual_seed(seed)
+
+
+class HostStates(NamedTuple):
+    """The states of the host's three global generators, as plain values that compare and store."""
+
+    python: tuple[Any, ...]
+    numpy: tuple[Any, ...]
+    torch: bytes
+
+    @classmethod
+    def now(cls) -> "HostStates":
+        name, key, *rest = np.random.get_state()
+        return cls(random.getstate(), (name, np.asarray(key).tobytes(), *rest), to_bytes(torch.get_rng_state()))
+
+    def apply(self) -> None:
+        random.setstate(self.python)
+        name, key, *rest = self.numpy
+        # NumPy reads the key an element at a time, which is several times faster from a list.
+        np.random.set_state((name, np.frombuffer(key, dtype=np.uint32).tolist(), *rest))  # type: ignore[arg-type]
+        torch.set_rng_state(from_bytes(self.torch))
+
+
+class Aside:
+    """A second set of host states. Code in a `with` block draws from these, and the real ones stay as they were."""
+
+    def __init__(self, states: HostStates) -> None:
+        self.states = states
+
+    def __enter__(self) -> None:
+        self._real = HostStates.now()
+        self.states.apply()
+
+    def __exit__(self, *_: object) -> None:
+        self.states = HostStates.now()
+        self._real.apply()
+
+
+def to_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def from_bytes(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def capture(device: torch.device) -> dict[str, Any]:
+    """The states of the host's generators and of `device`'s, for a checkpoint."""
+    state = HostStates.now()._asdict()
+    if (of_device := _device_state(device)) is not None:
+        state[device.type] = of_device
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device) -> None:
+    """Puts back what `capture` gave. A device of another type than the saved one keeps its state."""
+    HostStates(*(state[name] for name in HostStates._fields)).apply()
+    if device.type not in state:
+        return
+    if device.type == "xla":
+        _xla().set_rng_state(state["xla"], str(device))
+    else:
+        torch.get_device_module(device).set_rng_state(from_bytes(state[device.type]), device)
+
+
+def diverge(collectives: Collectives, device: torch.device) -> None:
+    """Reseeds each generator whose state a lower rank has too, so that ranks seeded alike draw different noise.
+
+    Every rank calls it. The new seeds depend only on the old states and the rank.
+    """
+    if collectives.size == 1:
+        return
+    reseeders = {
+        "python": random.seed,
+        "numpy": lambda seed: np.random.seed(divmod(seed, _SEEDS)),
+        "torch": torch.default_generator.manual_seed,
+        device.type: lambda seed: _seed_device(device, seed),
+    }
+    digests = {name: derive_seed(state) for name, state in capture(device).items()}
+    lower_ranks = collectives.exchange(digests)[: collectives.rank]
+    for name, digest in digests.items():
+        if any(other.get(name) == digest for other in lower_ranks):
+            reseeders[name](derive_seed(digest, collectives.rank))  # type: ignore[operator]
+
+
+def _device_state(device: torch.device) -> bytes | int | None:
+    if device.type == "xla":
+        return int(_xla().get_rng_state(str(device)))
+    if device.type in ("cuda", "mps"):
+        return to_bytes(torch.get_device_module(device).get_rng_state(device))
+    return None
+
+
+def _seed_device(device: torch.device, seed: int) -> None:
+    if device.type == "xla":
+        _xla().set_rng_state(seed, str(device))
+    else:
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _xla() -> Any:
+    from torch_xla.core import xla_model
+
+    return xla_model

@@ -44,6 +44,8 @@ class Feed:
         self._dealer: Dealer = kind(loader, self._seat, shards_itself or samplers.says_it_shards_itself(loader))
         self._shard_key = str(self._seat.index if self._dealer.separate else 0)
         self.batch_size: int | None = self._dealer.batch_size
+        if collectives.size > 1 and not self._dealer.separate:
+            self._check_same_data()
         self.rounds: int | None = self._agree_on_rounds()
         self._dealer.whole_rounds = self.rounds
         self._epoch: int | None = None
@@ -54,22 +56,30 @@ class Feed:
     def _data_length(self) -> int | None:
         return length_of(self._loader.dataset if isinstance(self._loader, DataLoader) else self._loader)
 
+    def _check_same_data(self) -> None:
+        mine = (self._data_length(), self.batch_size, samplers.subset_digest(self._loader))
+        ranks = self._seat.collectives.exchange(mine)
+        for rank, theirs in enumerate(ranks):
+            if theirs[:2] != ranks[0][:2]:
+                raise ConfigurationError(
+                    f"The ranks have different data: length {ranks[0][0]} and batch size {ranks[0][1]} on rank 0, "
+                    f"but length {theirs[0]} and batch size {theirs[1]} on rank {rank}.",
+                    f"Give every rank the same loader. If each is meant to read its own part, {SAY_IT_SHARDS_ITSELF}.",
+                )
+            if theirs != ranks[0]:
+                raise ConfigurationError(
+                    f"The loader's Subset holds other samples on rank {rank} than on rank 0.",
+                    "Call seed_everything(0) before random_split, or give that a seeded generator. "
+                    f"If each rank is meant to read its own part, {SAY_IT_SHARDS_ITSELF}.",
+                )
+
     def _agree_on_rounds(self) -> int | None:
         dealer, count = self._dealer, self._seat.count
         with Aside(HostStates.now()):  # Some samplers draw their batches to count them.
-            mine = (dealer.length(), self._data_length(), self.batch_size)
-        ranks = self._seat.collectives.exchange(mine)
+            lengths = self._seat.collectives.exchange(dealer.length())
         if dealer.separate:
-            lengths = [length for length, _, _ in ranks if length is not None]
-            return max(lengths) if len(lengths) == len(ranks) else None
-        for rank, theirs in enumerate(ranks):
-            if theirs[1:] != ranks[0][1:]:
-                raise ConfigurationError(
-                    f"The ranks have different data: length {ranks[0][1]} and batch size {ranks[0][2]} on rank 0, "
-                    f"but length {theirs[1]} and batch size {theirs[2]} on rank {rank}.",
-                    f"Give every rank the same loader. If each is meant to read its own part, {SAY_IT_SHARDS_ITSELF}.",
-                )
-        batches = ranks[0][0]
+            return None if None in lengths else max(length or 0 for length in lengths)
+        batches = lengths[0]
         if batches is None:
             return None
         if dealer.drop_last and 0 < batches < count:
@@ -85,6 +95,7 @@ class Feed:
         samplers.set_epoch(self._loader, number)
         restored = self._restored if self._restored and self._restored["epoch"] == number else None
         if limit == 0 or (restored and not restored["under_way"]):
+            self._epoch, self._under_way, self._restored = number, False, None
             return
         turns = self._dealer.deal(number, window, limit, self._saved_position(restored) if restored else None)
         first = next(turns, None)

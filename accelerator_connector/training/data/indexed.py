@@ -80,16 +80,16 @@ class IndexedDealer(Dealer):
             self._fetcher.workers.end_epoch()
 
     def _begin(self, number: int, saved: dict[str, Any] | None) -> _Start:
-        self._origin = saved["origin"] if saved else self.chance.origin()
         if saved:
+            self._origin = saved["origin"]
             self.chance.restore(self._origin)
-        self._aside = Aside(HostStates(*self._origin["host"]))
-        with self._aside:
-            self._order = self._open_order()
-            if saved:
+            self._aside = Aside(HostStates(*self._origin["host"]))
+            with self._aside:
+                self._order = self._open_order()
                 self._order.resume(saved["samples"], saved["rest"])
-        if not saved:
-            self._aside.states.apply()
+        else:
+            self._origin = self.chance.origin()
+            self._order = self._open_order()
         seed = derive_seed(self.chance.worker_seed, number, self.seat.index if self.separate else 0)
         return _Start(self.resumed_index(saved), saved["samples"], seed) if saved else _Start(0, 0, seed)
 
@@ -114,10 +114,12 @@ class IndexedDealer(Dealer):
     def _draw(self, rounds: int, leads: bool) -> Stretch:
         """Only an epoch's first stretch moves the global generators. So the steps, which also draw from them, have
         no say in the order, and a resumed run can draw it again."""
-        with self._aside:
-            stretch = self._order.draw(rounds * self._batches_a_round)
-        if leads:
-            self._aside.states.apply()
+        if not leads:
+            with self._aside:
+                return self._order.draw(rounds * self._batches_a_round)
+        stretch = self._order.draw(rounds * self._batches_a_round)
+        if not stretch.ends_epoch:
+            self._aside = Aside(HostStates.now())
         return stretch
 
     @property

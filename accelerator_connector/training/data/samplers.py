@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from ..randomness import HostStates, from_bytes, to_bytes
+from .batches import fingerprint
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
@@ -39,14 +40,22 @@ def set_epoch(loader: Any, number: int) -> None:
 
 
 def says_it_shards_itself(loader: Any) -> bool:
-    return any(getattr(part, "shards_itself", False) is True for part in _layers(loader, "dataset"))
+    parts = (*_layers(loader, "dataset"), *_samplers(loader))
+    return any(getattr(part, "shards_itself", False) is True for part in parts)
+
+
+def subset_digest(loader: Any) -> int:
+    """Tells apart the subsets that ranks get from a `random_split` without a seed."""
+    subsets = [part for part in _layers(loader, "dataset") if isinstance(part, Subset)]
+    return fingerprint([np.asarray(subset.indices) for subset in subsets])
 
 
 def splitting_sampler(loader: DataLoader[Any]) -> Any:
     """The sampler in `loader` that gives this rank only its own part of the data, if there is one."""
     for sampler in _samplers(loader):
-        replicas = getattr(sampler, "num_replicas", None) or getattr(sampler, "world_size", None)
-        if isinstance(replicas, int) and replicas > 1:
+        held = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
+        replicas = held.get("num_replicas") or held.get("world_size")
+        if isinstance(replicas, int) and replicas > 1 and ("rank" in held or "global_rank" in held):
             return sampler
     return None
 

@@ -6,6 +6,7 @@ Every rank reads the whole stream and keeps its own batches, unless the stream s
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain, islice
 from typing import Any
 
@@ -70,7 +71,7 @@ class StreamDealer(Dealer):
         self._window: Sequence[Read] = ()
         self._window_rounds = 1
         self._aside = Aside(HostStates(*self._origin["host"]))
-        with self._aside:
+        with self._aside if saved or self._together else nullcontext():
             reads = self._read(number)
             first = list(islice(reads, 1))
             self._after_first = HostStates.now()
@@ -79,7 +80,7 @@ class StreamDealer(Dealer):
             reads = chain(first, reads)
             if saved:
                 self._replay(reads, saved)
-        if not saved and (self.seat.collectives.rank == 0 or not self._together):
+        if self._together and self.seat.collectives.rank == 0 and not saved:
             self._aside.states.apply()
         return reads
 

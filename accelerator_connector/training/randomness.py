@@ -5,6 +5,7 @@ import itertools
 import operator
 import os
 import random
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ class HostStates(NamedTuple):
         random.setstate(self.python)
         name, key, *rest = self.numpy
         # NumPy reads the key an element at a time, which is several times faster from a list.
-        np.random.set_state((name, np.frombuffer(key, dtype=np.uint32).tolist(), *rest))  # type: ignore[arg-type]
+        np.random.set_state((name, np.frombuffer(key, dtype=np.uint32).tolist(), *rest))
         torch.set_rng_state(from_bytes(self.torch))
 
 
@@ -134,7 +135,7 @@ def diverge(collectives: Collectives, device: torch.device) -> None:
     """
     if collectives.size == 1:
         return
-    reseeders = {
+    reseeders: dict[str, Callable[[int], object]] = {
         "python": random.seed,
         "numpy": lambda seed: np.random.seed(divmod(seed, _SEEDS)),
         "torch": torch.default_generator.manual_seed,
@@ -144,7 +145,7 @@ def diverge(collectives: Collectives, device: torch.device) -> None:
     lower_ranks = collectives.exchange(digests)[: collectives.rank]
     for name, digest in digests.items():
         if any(other.get(name) == digest for other in lower_ranks):
-            reseeders[name](derive_seed(digest, collectives.rank))  # type: ignore[operator]
+            reseeders[name](derive_seed(digest, collectives.rank))
 
 
 def _device_state(device: torch.device) -> bytes | int | None:

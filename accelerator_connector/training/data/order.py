@@ -77,4 +77,4 @@ class Order:
 
 
 def _as_list(batch: Any) -> list[Any]:
-    return batch.tolist() if isinstance(batch, Tensor | np.ndarray) else list(batch)  # type: ignore[no-any-return]
+    return batch.tolist() if isinstance(batch, Tensor | np.ndarray) else list(batch)

@@ -1,0 +1,53 @@
+"""`accelerator-connector run`: starts a script's ranks on this node, and exits with their status."""
+
+import argparse
+import signal
+
+from ..errors import ConfigurationError
+from ..launchers.failures import say
+from ..launchers.function import lay_out
+from ..launchers.preload import preload
+from ..launchers.script import Program
+from ..launchers.supervisor import Order, supervise
+from ..launchers.variables import setting, thread_variables
+from .flags import add_flags, given_flags
+from .main import REFUSED
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [flags] (script.py | -m module) [arguments]"
+    add_flags(parser)
+    nodes = parser.add_argument_group("several nodes")
+    nodes.add_argument("--node-rank", "--node_rank", metavar="R", help="this node's number, from 0")
+    nodes.add_argument("--main-address", "--main_address", metavar="HOST", help="node 0, as the others know it")
+    nodes.add_argument("--main-port", "--main_port", metavar="PORT", help="a free port on node 0")
+    parser.add_argument("--no-preload", action="store_true", help="start each rank as a new interpreter, not as a fork")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, with its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    program = _program(arguments)
+    flags = given_flags(arguments)
+    plan = lay_out(flags, arguments.node_rank, arguments.main_address, arguments.main_port)
+    threads = thread_variables(plan)
+    try:
+        with setting(threads):
+            fork = not (program.must_import_torch_itself() or arguments.no_preload) and preload()
+        outcome = supervise(Order(plan, program, "run", flags, needs_results=False, variables=threads), fork)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    if outcome.failure:
+        # A rank on this node has printed its own traceback.
+        printed = outcome.failure.kind == "raised" and plan.world_size == 1
+        say(outcome.failure.summary if printed else str(outcome.failure))
+    return REFUSED if outcome.refusal else outcome.status
+
+
+def _program(arguments: argparse.Namespace) -> Program:
+    words = [*(arguments.module or []), *arguments.script]
+    if words[:1] == ["--"]:
+        del words[0]
+    if not words:
+        raise ConfigurationError("There is nothing to run.", "Give a script, or -m and a module, after the flags.")
+    return Program(words[0], tuple(words[1:]), is_module=arguments.module is not None)

@@ -1,0 +1,116 @@
+"""The subprocess launcher's other ranks: this script, run again, for as long as the script runs."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import tempfile
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import IO
+
+from ..errors import RankError
+from ..selection.plan import Plan
+from . import command
+from .failures import Failure, listed
+from .patience import Patience
+from .processes import kill_on_parent_exit, kill_trees
+from .variables import started_rank_variables, thread_variables
+
+#: Seconds that a failed child gets to finish its own exit.
+_EXIT_SECONDS = 1.0
+
+
+def leave_last_words(descriptor: int, failure: Failure) -> None:
+    """In a child that an exception ends: let the parent name it."""
+    os.write(descriptor, pickle.dumps(failure))
+
+
+class Children:
+    def __init__(self, plan: Plan, journal: int) -> None:
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._last_words: dict[int, IO[bytes]] = {}
+        self._told: set[int] = set()
+        self.explained: Failure | None = None
+        self._ending = threading.RLock()
+        self.plan = plan
+        started: Future[None] = Future()
+        arguments = (plan, thread_variables(plan), journal, started)
+        threading.Thread(target=self._keep, args=arguments, name="children", daemon=True).start()
+        started.result()
+
+    def _keep(self, plan: Plan, threads: dict[str, str], journal: int, started: Future[None]) -> None:
+        """The kernel kills the children when the thread that started them ends, so this one never does."""
+        try:
+            for local_rank in range(1, plan.local_world_size or 1):
+                child = plan.for_local_rank(local_rank)
+                words = self._last_words[child.global_rank] = tempfile.TemporaryFile()  # noqa: SIM115
+                notes = {"journal": journal, "last_words": words.fileno(), "parent": os.getpid()}
+                added = started_rank_variables(child, "subprocess", threads, notes)
+                self._processes[child.global_rank] = subprocess.Popen(
+                    command.words(),
+                    cwd=command.folder(),
+                    env={**os.environ, **added},
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[journal, words.fileno()],
+                    preexec_fn=kill_on_parent_exit,
+                )
+        except Exception as error:
+            started.set_exception(error)
+        else:
+            started.set_result(None)
+            threading.Event().wait()
+
+    def departures(self) -> list[Failure]:
+        """The children that have ended since the last call."""
+        ended = {rank: status for rank, status in self._statuses().items() if rank not in self._told}
+        self._told.update(ended)
+        return [self.failure_of(rank, status) for rank, status in ended.items()]
+
+    def check(self) -> None:
+        """Raise if one has ended."""
+        for rank, status in self._statuses().items():
+            failure = self.failure_of(rank, status)
+            raise RankError(str(replace(failure, summary=f"{failure.summary} (before it met the others)")))
+
+    def failure_of(self, rank: int, status: int) -> Failure:
+        words = os.pread(self._last_words[rank].fileno(), 1 << 24, 0)
+        return pickle.loads(words) if words and status > 0 else Failure.of_exit(rank, status)
+
+    def explain(self, failure: Failure) -> Failure:
+        """End all children, as the job has failed. Returns `failure`, with the exit status of a child that died."""
+        with self._ending:
+            if self.explained is None:
+                culprit = self._processes.get(failure.rank)
+                if culprit and failure.kind in ("raised", "died"):
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        status = culprit.wait(_EXIT_SECONDS)
+                        failure = self.failure_of(failure.rank, status) if failure.kind == "died" else failure
+                self.kill()
+                self.explained = failure
+            return self.explained
+
+    def kill(self) -> None:
+        kill_trees(process.pid for process in self._processes.values() if process.poll() is None)
+        for process in self._processes.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS)
+
+    def wait(self, expected: int, limit: float | None = None) -> tuple[int, int] | None:
+        """Wait for all to end, or for the first with an unexpected status, which is returned with its rank."""
+        patience = Patience()
+        while True:
+            statuses = self._statuses()
+            for rank, status in statuses.items():
+                if status not in (0, expected):
+                    return rank, status
+            running = self._processes.keys() - statuses.keys()
+            if not running or (limit is not None and patience.exceeds(limit)):
+                return None
+            patience.remind(f"{listed(running)} to finish the script")
+            time.sleep(0.01)
+
+    def _statuses(self) -> dict[int, int]:
+        return {rank: status for rank, process in self._processes.items() if (status := process.poll()) is not None}

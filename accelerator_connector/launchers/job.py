@@ -1,0 +1,125 @@
+"""What a rank sees of the job that it is part of."""
+
+import contextlib
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from ..selection.plan import Plan
+from . import parent, signals
+from .failures import say, signal_name
+from .link import Progress
+from .membership import Membership
+from .variables import rank_variables, setting, sharing_cores
+
+
+class Job:
+    """Without a `membership` there are no peers to watch or to agree with. `variables` replace torchrun's."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        store: dist.Store | None = None,
+        membership: Membership | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        self.plan = plan
+        self._store = store
+        self._membership = membership
+        self._link = membership.link if membership else None
+        self._progress = self._link.progress if self._link else Progress()
+        self._variables = rank_variables(plan) if variables is None else variables
+        self._watching = False
+        #: While a stop can be asked for: the handlers that ours replaced.
+        self._handlers: dict[int, Any] | None = None
+        self._received: set[int] = set()
+
+    @property
+    def store(self) -> dist.Store:
+        """Shared by all ranks, for `init_process_group`."""
+        if self._store is None:
+            raise RuntimeError(f"The {self.plan.launcher} launcher gives its ranks no store.")
+        return self._store
+
+    @contextlib.contextmanager
+    def watch(self, stoppable: bool = False) -> Iterator[None]:
+        """Set the rank's variables, and watch for failures and stalls. If `stoppable`, a signal only asks to stop."""
+        with contextlib.ExitStack() as stack:
+            if not self._watching:
+                self._watching = True
+                stack.callback(setattr, self, "_watching", False)
+                stack.enter_context(setting(self._variables))
+                stack.enter_context(sharing_cores(self.plan))
+                if self._membership:
+                    stack.enter_context(self._membership.watch())
+            if stoppable and self._handlers is None:
+                stack.enter_context(self._taking_stop_requests())
+            yield
+
+    def mark(self) -> None:
+        """All ranks mark equally often, so the one with the fewest marks is the one that stalled."""
+        self._progress.marks += 1
+
+    def meet(self, name: str) -> None:
+        """Wait, out of band, until every rank has come to `name`."""
+        if self._link:
+            with self.watch():
+                self._link.meet(name)
+
+    def must_stop(self, step: int) -> bool:
+        """Whether to save and leave at this step boundary; the same answer on every rank."""
+        progress = self._progress
+        earlier = progress.passed
+        # Written before the request is read, while the link's thread does the reverse: one sees the other.
+        progress.passed = here = (progress.meetings, step)
+        if not progress.signal:
+            return False
+        if self._link is None:
+            return True
+        progress.passed = earlier
+        return here > self._link.last_boundary()
+
+    def exit_stopped(self) -> NoReturn:
+        """Once all ranks have saved: requeue if that is due, and exit with 128 plus the signal."""
+        self.meet("the end of the save")
+        self._exit()
+
+    @contextlib.contextmanager
+    def _taking_stop_requests(self) -> Iterator[None]:
+        try:
+            with signals.handling(signals.STOP_SIGNALS, self._note_request) as self._handlers:
+                yield
+            if self._progress.signal:  # It came after the last boundary.
+                if self._link:
+                    self._link.ask_to_stop()
+                self._exit()
+        finally:
+            self._handlers = None
+
+    def _note_request(self, number: int) -> None:
+        self._received.add(number)
+        self._progress.signal = self._progress.signal or number
+
+    def _exit(self) -> NoReturn:
+        number = self._progress.signal or signal.SIGTERM
+        self._progress.stopped = True
+        parent.tell("stopped", 128 + number)
+        if self.plan.global_rank == 0:
+            say(f"stopped by {signal_name(number)}")
+            if number == signal.SIGUSR1 and self.plan.requeue_command:
+                _requeue(self.plan.requeue_command)
+        for received in sorted(self._received):
+            if callable(handler := (self._handlers or {}).get(received)):
+                handler(received, None)
+        raise SystemExit(128 + number)
+
+
+def _requeue(command: tuple[str, ...]) -> None:
+    say(f"requeueing: {' '.join(command)}")
+    try:
+        subprocess.run(command, check=True, stdin=subprocess.DEVNULL, timeout=60)
+    except (OSError, subprocess.SubprocessError) as error:
+        say(f"could not requeue ({error}). The checkpoint is saved: submit the job again.")

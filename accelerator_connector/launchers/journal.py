@@ -1,0 +1,104 @@
+"""Keeps the subprocess launcher's children in step with their parent, since each runs the whole script.
+
+The parent writes down each call. A child looks up the calls that it comes to: it joins those in which it has a place,
+and takes the parent's summary of the others.
+"""
+
+import os
+import pickle
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from typing import IO, Any
+
+import cloudpickle
+
+from ..errors import ConfigurationError
+
+_LONGEST_OUTCOME = 1 << 24
+_PACKAGE = __name__.partition(".")[0]
+SPAWN_FIX = "Use a spawn strategy, such as strategy='ddp_spawn', which runs the script only once."
+
+
+@dataclass(frozen=True)
+class Entry:
+    #: How many of the node's ranks run the call as a job of the subprocess launcher; 1 for any other call.
+    ranks: int
+    #: The line of the script that made the call.
+    site: str = ""
+    #: What the call returned or raised, where some child has no place in it. An entry without one opens a call.
+    outcome: bytes | None = None
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+
+    def fileno(self) -> int:
+        self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        return self._file.fileno()
+
+    def write(self, entry: Entry | None) -> None:
+        """None says that the script has ended."""
+        data = pickle.dumps(entry)
+        os.write(self.fileno(), len(data).to_bytes(8, "big") + data)
+
+    def write_outcome(self, ranks: int, site: str, result: object, error: Exception | None = None) -> None:
+        try:
+            outcome = cloudpickle.dumps((result, error))
+            if len(outcome) > _LONGEST_OUTCOME:
+                raise ValueError(f"it is larger than {_LONGEST_OUTCOME >> 20} MiB")
+        except Exception as obstacle:
+            problem = f"The outcome of the call at {site} cannot be passed on to the script's other ranks: {obstacle}."
+            outcome = pickle.dumps((None, ConfigurationError(problem, SPAWN_FIX)))
+        self.write(Entry(ranks, site, outcome))
+
+
+class Reader:
+    def __init__(self, descriptor: int, rank: int, local_rank: int) -> None:
+        self._descriptor = descriptor
+        self._rank = rank
+        self._local_rank = local_rank
+        self._offset = 0
+
+    def look_up(self, ranks: int, site: str) -> Entry:
+        """The parent's entry for this call. Calls that only the parent made, without this rank, are passed over."""
+        while entry := self._next():
+            if entry.outcome is None and entry.ranks > self._local_rank:
+                if entry.ranks == ranks:
+                    return entry
+                raise self._astray(site, f"its parent went to a run on {entry.ranks} local ranks at {entry.site}")
+            if entry.outcome is not None and (entry.ranks, entry.site) == (ranks, site):
+                return entry
+        raise self._astray(site, "its parent came to the end of the script")
+
+    def _astray(self, site: str, parent_did: str) -> ConfigurationError:
+        return ConfigurationError(
+            f"rank {self._rank} came to the run at {site}, but {parent_did}. Every rank runs the whole script.",
+            f"Make the script take the same path on every rank: seed any random choice of a trial. Or: {SPAWN_FIX}",
+        )
+
+    def _next(self) -> Entry | None:
+        entry: Entry | None = pickle.loads(self._read(int.from_bytes(self._read(8), "big")))
+        return entry
+
+    def _read(self, size: int) -> bytes:
+        while len(data := os.pread(self._descriptor, size, self._offset)) < size:
+            time.sleep(0.01)
+        self._offset += size
+        return data
+
+
+def replay(outcome: bytes) -> Any:
+    result, error = pickle.loads(outcome)
+    if error:
+        raise error
+    return result
+
+
+def call_site() -> str:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (_PACKAGE, "contextlib"):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

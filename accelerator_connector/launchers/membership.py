@@ -1,0 +1,174 @@
+"""This process's place in a job of several ranks, and how it leaves when the job fails."""
+
+import contextlib
+import faulthandler
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from ..errors import RankError
+from ..selection.plan import Plan
+from . import parent, signals
+from .children import Children
+from .failures import Failure, say, uncaught_error
+from .link import STACK_SIGNAL, Link
+from .network import interface_variables
+from .processes import abandon, signal_peer
+from .variables import unless_set
+
+# Nothing else sends this one.
+_INTERRUPT = signal.SIGVTALRM
+#: Seconds that the training thread gets to leave by an exception.
+_UNWIND_SECONDS = 1.5
+_MUST_AGREE = ("strategy", "options", "precision", "world_size", "accelerator", "sync_batchnorm")
+
+
+class Membership:
+    """`children` are the ranks that this process started; a `quiet` rank has a parent that reports for it."""
+
+    def __init__(self, store: dist.Store, link: Link, children: Children | None, quiet: bool) -> None:
+        self.store = store
+        self.link = link
+        self.children = children
+        self.variables: dict[str, str] = {}
+        self._quiet = quiet
+        self._hosts: list[str] = []
+        self._interruptible = False
+        self._left_watch = threading.Event()
+        self._reported = False
+        link.on_failure = self._on_failure
+        if children:
+            link.departures = children.departures
+        link.start()
+
+    def admit(self, plan: Plan) -> Plan:
+        """Meet the others, refuse if their plans differ, and fill in what only the meeting can tell."""
+        self.link.timeout = plan.timeout
+        facts = {name: _comparable(getattr(plan, name)) for name in _MUST_AGREE}
+        with self.watch():
+            answer = self.link.meet("the start of a run", facts)
+        if not self._hosts:
+            self._hosts = answer["hosts"]
+            own = [self.link.local_address, *answer["addresses"]]
+            self.variables = unless_set(interface_variables(own))
+        if plan.node_rank is None or plan.num_nodes is None:
+            return replace(plan, node_rank=self._hosts.index(socket.gethostname()), num_nodes=len(self._hosts))
+        return plan
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        link, progress = self.link, self.link.progress
+        if progress.watched:
+            yield
+            return
+        if link.failure:
+            raise self._error(link.failure)
+        with (
+            signals.handling([_INTERRUPT], self._raise_failure) as handled,
+            signals.copied_to(link.signal_socket.fileno()),
+            _printing_stack_on_request(),
+        ):
+            self._left_watch.clear()
+            self._reported = False
+            progress.watched, progress.thread = True, threading.get_ident()
+            link.beat()
+            try:
+                try:
+                    self._interruptible = bool(handled)
+                    yield
+                finally:
+                    self._interruptible = False
+            except BaseException as error:
+                if cause := self._cause_of(error):
+                    raise cause from None
+                raise
+            finally:
+                progress.watched = False
+                self._left_watch.set()
+                link.beat()
+        if link.failure:
+            raise self._error(link.failure)
+
+    def leave(self) -> None:
+        """At exit."""
+        error = uncaught_error()
+        self.link.leave(Failure.of(self.link.rank, error) if error else None)
+
+    def _cause_of(self, error: BaseException) -> BaseException | None:
+        """The error to raise in place of this one, if that is only the echo of another rank's failure."""
+        link = self.link
+        if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and link.progress.stopped):
+            return None
+        own = Failure.of(link.rank, error)
+        self._reported = own.kind != "echo"
+        first = link.failure or link.report(own)
+        if first is None or first == own or (self._reported and first.kind != "died"):
+            if hasattr(error, "add_note") and own.kind == "raised" and not self._quiet:
+                error.add_note(own.summary)
+            return None
+        return self._error(first)
+
+    def _error(self, failure: Failure) -> BaseException:
+        if failure.kind == "interrupted":
+            return KeyboardInterrupt()
+        return RankError(str(self.children.explain(failure) if self.children else failure))
+
+    def _raise_failure(self, _: int) -> None:
+        if self._interruptible and self.link.failure:
+            self._interruptible = False
+            raise self._error(self.link.failure)
+
+    def _on_failure(self, failure: Failure, frozen: list[list[float]]) -> None:
+        """In the link's thread."""
+        parent.tell("verdict", failure)
+        if frozen and failure.rank == 0 and not parent.line:
+            say(str(failure))  # Nobody may be left to say it.
+        for process in frozen:
+            signal_peer(process, signal.SIGKILL)
+        watched = self.link.progress.watched
+        has_own_error = self._reported or (parent.line and self.link.waiting and failure.kind == "absent")
+        if self._quiet and watched and not has_own_error:
+            abandon(1)
+        if watched:
+            threading.Thread(target=self._see_out, args=(failure,), name="see-out", daemon=True).start()
+
+    def _see_out(self, failure: Failure) -> None:
+        """Get the training thread out by an exception, or else end the process."""
+        if self._interruptible:
+            signal.pthread_kill(self.link.progress.thread, _INTERRUPT)
+        if self.children:  # Their end also frees this rank from a collective.
+            failure = self.children.explain(failure)
+        if not self._left_watch.wait(_UNWIND_SECONDS):
+            if not self._quiet:
+                say(str(failure))
+            time.sleep(0.05)  # Rank 0's hub may still be telling the others.
+            abandon(130 if failure.kind == "interrupted" else 1)
+
+
+def _comparable(value: object) -> str:
+    """Text that is the same in every process; an object's own may hold its address."""
+    if isinstance(value, dict) or hasattr(value, "items"):
+        return "{" + ", ".join(sorted(f"{key!r}: {_comparable(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [_comparable(item) for item in value]
+        return f"[{', '.join(items if isinstance(value, list | tuple) else sorted(items))}]"
+    if isinstance(value, str | int | float | None):
+        return repr(value)
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
+
+
+@contextlib.contextmanager
+def _printing_stack_on_request() -> Iterator[None]:
+    if signal.getsignal(STACK_SIGNAL) != signal.SIG_DFL:
+        yield
+        return
+    faulthandler.register(STACK_SIGNAL, file=2, all_threads=False)
+    try:
+        yield
+    finally:
+        faulthandler.unregister(STACK_SIGNAL)

@@ -1,0 +1,60 @@
+"""Signal handlers that last for a block, and that no forked child inherits."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+#: A scheduler's request to stop, and the warning that SLURM sends for `--signal=USR1@90`.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+_undo_in_child: list[Callable[[], object]] = []
+
+
+def _forked() -> None:
+    while _undo_in_child:
+        _undo_in_child.pop()()
+
+
+os.register_at_fork(after_in_child=_forked)
+
+
+def in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def _undone_by(undo: Callable[[], object]) -> Iterator[None]:
+    _undo_in_child.append(undo)
+    try:
+        yield
+    finally:
+        if undo in _undo_in_child:
+            _undo_in_child.remove(undo)
+            undo()
+
+
+@contextlib.contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterator[dict[int, Any]]:
+    """Yields the handlers that were there before. Python gives signals to the main thread only."""
+    # None is a handler that C code installed, which could not be put back.
+    before = {n: old for n in numbers if in_main_thread() and (old := signal.getsignal(n)) is not None}
+    with _undone_by(lambda: [signal.signal(number, old) for number, old in before.items()]):
+        for number in before:
+            signal.signal(number, lambda received, _: handler(received))
+        yield before
+
+
+@contextlib.contextmanager
+def copied_to(descriptor: int) -> Iterator[None]:
+    """Write each signal's number there as it arrives, unless an event loop already takes them."""
+    if not in_main_thread():
+        yield
+    elif (before := signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)) != -1:
+        signal.set_wakeup_fd(before)
+        yield
+    else:
+        with _undone_by(lambda: signal.set_wakeup_fd(-1)):
+            yield

@@ -178,6 +178,17 @@ def test_a_limit_closes_the_last_window(dataset):
     assert list(feed.epoch(2, limit=0)) == []
 
 
+@pytest.mark.parametrize("dataset", [NUMBERS, Stream()], ids=["map", "stream"])
+def test_a_loader_can_be_read_again_in_the_middle_of_an_epoch_over_it(dataset):
+    feed = feed_for(DataLoader(dataset, batch_size=3, num_workers=1))
+    outer = feed.epoch(0)
+    seen = batches_of(itertools.islice(outer, 3))
+    assert batches_of(itertools.islice(feed.epoch(1), 1)) == [[0, 1, 2]]
+    resumed = feed_for(DataLoader(dataset, batch_size=3, num_workers=1))
+    resumed.restore(feed.state())
+    assert flat(seen + batches_of(outer)) == flat(seen + batches_of(resumed.epoch(0))) == list(NUMBERS)
+
+
 def test_outputs_come_back_in_the_order_of_the_loader():
     assert feed_for([1]).in_order([[0, 3, None], [1, 4], [2, 5]]) == [0, 1, 2, 3, 4, 5, None]
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,6 +25,9 @@ class Turn(NamedTuple):
     window_samples: int
     #: Whether the optimizer steps after this round.
     closes_window: bool
+
+
+Turns = Generator[Turn, None, None]
 
 
 @dataclass
@@ -88,7 +91,7 @@ class Dealer(ABC):
         """The batches that this rank's loader gives in an epoch, if that is known without reading them."""
 
     @abstractmethod
-    def deal(self, number: int, window: int, limit: int | None, saved: dict[str, Any] | None) -> Iterator[Turn]:
+    def deal(self, number: int, window: int, limit: int | None, saved: dict[str, Any] | None) -> Turns:
         """The rounds of epoch `number`, or those after the position `saved`."""
 
     @abstractmethod

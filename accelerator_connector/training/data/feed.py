@@ -1,6 +1,8 @@
 """Deals a loader's own batches out: round k gives shard r the batch k * count + r."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -11,13 +13,20 @@ from ...errors import CheckpointError, ConfigurationError
 from ...strategies.collectives import Collectives
 from ..randomness import Aside, HostStates
 from . import samplers
-from .dealing import Dealer, Seat, Turn, length_of
+from .dealing import Dealer, Seat, Turn, Turns, length_of
 from .indexed import IndexedDealer
 from .streams import SAY_IT_SHARDS_ITSELF, StreamDealer
 
 __all__ = ["Feed", "Turn"]
 
 T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Pass:
+    dealer: Dealer
+    number: int | None
+    under_way: bool
 
 
 class Feed:
@@ -41,15 +50,16 @@ class Feed:
         self._loader = loader
         self._seat = Seat(collectives, *shard, fillers)
         kind = IndexedDealer if _is_indexed(loader) else StreamDealer
-        self._dealer: Dealer = kind(loader, self._seat, shards_itself or samplers.says_it_shards_itself(loader))
+        self._new_dealer = partial(kind, loader, self._seat, shards_itself or samplers.says_it_shards_itself(loader))
+        self._dealer: Dealer = self._new_dealer()
         self._shard_key = str(self._seat.index if self._dealer.separate else 0)
         self.batch_size: int | None = self._dealer.batch_size
         if collectives.size > 1 and not self._dealer.separate:
             self._check_same_data()
         self.rounds: int | None = self._agree_on_rounds()
         self._dealer.whole_rounds = self.rounds
-        self._epoch: int | None = None
-        self._under_way = False
+        self._running: list[_Pass] = []
+        self._latest = _Pass(self._dealer, None, under_way=False)
         self._had_rounds = False
         self._restored: dict[str, Any] | None = None
 
@@ -89,32 +99,46 @@ class Feed:
             )
         return batches // count if dealer.drop_last else -(-batches // count)
 
-    def epoch(self, number: int, *, window: int = 1, limit: int | None = None) -> Iterator[Turn]:
+    def epoch(self, number: int, *, window: int = 1, limit: int | None = None) -> Turns:
         """The rounds of epoch `number`, at most `limit`, in accumulation windows of `window` rounds."""
         self._seat.fillers = self.fillers
         samplers.set_epoch(self._loader, number)
         restored = self._restored if self._restored and self._restored["epoch"] == number else None
         if limit == 0 or (restored and not restored["under_way"]):
-            self._epoch, self._under_way, self._restored = number, False, None
+            self._latest, self._restored = _Pass(self._dealer, number, under_way=False), None
             return
-        turns = self._dealer.deal(number, window, limit, self._saved_position(restored) if restored else None)
-        first = next(turns, None)
-        self._epoch, self._under_way, self._restored = number, True, None
-        if first is not None:
-            self._had_rounds = True
-            try:
+        saved = self._saved_position(restored) if restored else None
+        this = _Pass(self._free_dealer(), number, under_way=True)
+        turns = this.dealer.deal(number, window, limit, saved)
+        self._running.append(this)
+        try:
+            first = next(turns, None)
+            self._latest, self._restored = this, None
+            if first is not None:
+                self._had_rounds = True
                 yield first
                 del first
                 yield from turns
-            finally:
-                turns.close()  # type: ignore[attr-defined]
-        elif self._had_rounds and not restored:
-            raise ConfigurationError(
-                f"The {type(self._loader).__name__} gave no batch in epoch {number}, though it did before: "
-                "it, or an iterator inside it, can be read only once.",
-                "Pass a list or a DataLoader, or an object whose __iter__ starts afresh.",
-            )
-        self._under_way = False
+            elif self._had_rounds and not restored:
+                raise ConfigurationError(
+                    f"The {type(self._loader).__name__} gave no batch in epoch {number}, though it did before: "
+                    "it, or an iterator inside it, can be read only once.",
+                    "Pass a list or a DataLoader, or an object whose __iter__ starts afresh.",
+                )
+            self._latest, this.under_way = this, False
+        finally:
+            self._running.remove(this)
+            turns.close()
+            if this.dealer is not self._dealer:
+                this.dealer.close()
+
+    def _free_dealer(self) -> Dealer:
+        """A loop may read a few batches of its loader, say for a metric, in the middle of an epoch over it."""
+        if not any(running.dealer is self._dealer for running in self._running):
+            return self._dealer
+        dealer = self._new_dealer()
+        dealer.chance, dealer.whole_rounds = self._dealer.chance, self.rounds
+        return dealer
 
     def _saved_position(self, state: dict[str, Any]) -> dict[str, Any] | None:
         dealer = self._dealer
@@ -149,13 +173,14 @@ class Feed:
         """
         if self._restored is not None:
             return self._restored
-        dealer = self._dealer
+        current = self._running[-1] if self._running else self._latest
+        dealer = current.dealer
         shard = {"length": self._data_length(), "lasting": dealer.lasting_state()}
-        if self._under_way and (position := dealer.position(repeat_window)) is not None:
+        if current.under_way and (position := dealer.position(repeat_window)) is not None:
             shard["position"] = position
         return {
-            "epoch": self._epoch,
-            "under_way": self._under_way,
+            "epoch": current.number,
+            "under_way": current.under_way,
             "kind": type(dealer).__name__,
             "separate_shards": self._seat.count if dealer.separate else 1,
             "shards": {self._shard_key: shard},
@@ -176,7 +201,8 @@ class Feed:
 
     def close(self) -> None:
         """Ends the loader's workers."""
-        self._dealer.close()
+        for dealer in (self._dealer, *(running.dealer for running in self._running)):
+            dealer.close()
 
 
 def _is_indexed(loader: Any) -> bool:

@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from ..randomness import Aside, HostStates, derive_seed
 from . import samplers
 from .batches import count_samples
-from .dealing import Dealer, Seat, Spare, Turn, length_of
+from .dealing import Dealer, Seat, Spare, Turn, Turns, length_of
 from .fetching import Fetcher
 from .order import Order, Stretch
 
@@ -49,7 +49,7 @@ class IndexedDealer(Dealer):
     def length(self) -> int | None:
         return length_of(self._sampler())
 
-    def deal(self, number: int, window: int, limit: int | None, saved: dict[str, Any] | None) -> Iterator[Turn]:
+    def deal(self, number: int, window: int, limit: int | None, saved: dict[str, Any] | None) -> Turns:
         seat = self.seat
         start = self._begin(number, saved) if self._draws else _Start(0, 0, 0)
         first = start if self.separate else seat.collectives.share(start)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ...errors import CheckpointError, ConfigurationError
 from ..randomness import Aside, HostStates, derive_seed
 from .batches import count_samples, fingerprint
-from .dealing import Dealer, Seat, Spare, Turn, length_of
+from .dealing import Dealer, Seat, Spare, Turn, Turns, length_of
 from .stream_loader import Read, StreamLoader
 from .workers import iterates_plainly
 
@@ -45,7 +45,7 @@ class StreamDealer(Dealer):
             return None
         return length_of(copy.copy(self.loader) if isinstance(self.loader, DataLoader) else self.loader)
 
-    def deal(self, number: int, window: int, limit: int | None, saved: dict[str, Any] | None) -> Iterator[Turn]:
+    def deal(self, number: int, window: int, limit: int | None, saved: dict[str, Any] | None) -> Turns:
         self._spare = Spare(self.seat)
         self._index = self.resumed_index(saved) if saved else 0
         try:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
-from ..errors import ConfigurationError
 from .base import ClusterEnvironment
 from .catalog import OVERRIDE_VARIABLE, detect
 from .handover import VARIABLE as HANDOVER_VARIABLE
@@ -49,8 +48,9 @@ def _evidence(environment: ClusterEnvironment | None) -> object:
         try:
             found = find()
             evidence.append(found and found.topology(variables))
-        except ConfigurationError as refusal:
-            evidence.append(refusal.problem)
+        except Exception as error:
+            # An environment whose variables are gone may fail in any way, and that is evidence too.
+            evidence.append(repr(error))
     return evidence
 
 

@@ -61,7 +61,7 @@ class SLURMEnvironment(ClusterEnvironment):
         return reading.topology()
 
 
-def tasks_per_node(variables: Variables, name: str) -> tuple[int, ...]:
+def _tasks_per_node(variables: Variables, name: str) -> tuple[int, ...]:
     """`3,1(x2)` as (3, 1, 1)."""
     counts: list[int] = []
     for part in text(variables, name).split(","):
@@ -92,7 +92,7 @@ def _step_is_inherited(variables: Variables) -> bool:
     here = _tasks_here(variables)
     mixed = bool(_components(variables))
     if here and text(variables, "SLURM_STEP_TASKS_PER_NODE"):
-        counts = tasks_per_node(variables, "SLURM_STEP_TASKS_PER_NODE")
+        counts = _tasks_per_node(variables, "SLURM_STEP_TASKS_PER_NODE")
         node = number(variables, "SLURM_NODEID") if text(variables, "SLURM_NODEID") else 0
         if here not in (counts if mixed else counts[node : node + 1]):
             return True
@@ -113,7 +113,7 @@ def _read_layout(reading: Reading, size: int) -> None:
     nodes = reading.optional("num_nodes", "SLURM_STEP_NUM_NODES")
     reading.put("local_world_size", _tasks_here(variables), "SLURM_GTIDS")
     if name := first_set(variables, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
-        counts = tasks_per_node(variables, name)
+        counts = _in_node_order(variables, _tasks_per_node(variables, name))
         if sum(counts) == size and nodes in (None, len(counts)):
             reading.put("processes_per_node", counts, name)
             reading.put("num_nodes", len(counts), name)
@@ -148,15 +148,24 @@ def _read_address(reading: Reading) -> None:
         elif "main_address" not in reading.fields:
             reading.warnings.append("With --distribution=arbitrary no variable names rank 0's host: set MASTER_ADDR.")
         return
-    if components := _components(variables):
-        # The step's list is sorted, while its ranks are numbered component by component.
-        in_step = set(hosts)
-        for component in components:
-            for host in HostList.read(variables, component):
-                if host in in_step:
-                    reading.first_host(host, component)
-                    return
-    reading.first_host(hosts.first(), name)
+    mixed = _hosts_by_component(variables, hosts)
+    reading.first_host(*next(iter(mixed.items()), (hosts.first(), name)))
+
+
+def _hosts_by_component(variables: Variables, step: HostList) -> dict[str, str]:
+    """A heterogeneous step's hosts in the order of its ranks, each with its variable. The step's own list is sorted."""
+    components = _components(variables)
+    in_step = set(step) if components else set()
+    return {host: name for name in components for host in HostList.read(variables, name) if host in in_step}
+
+
+def _in_node_order(variables: Variables, counts: tuple[int, ...]) -> tuple[int, ...]:
+    """In a heterogeneous step the counts follow the sorted host list, while SLURM_NODEID follows the components."""
+    if not _components(variables) or not text(variables, "SLURM_STEP_NODELIST"):
+        return counts
+    step = HostList.read(variables, "SLURM_STEP_NODELIST")
+    tasks, ordered = dict(zip(step, counts, strict=False)), _hosts_by_component(variables, step)
+    return tuple(tasks[host] for host in ordered) if len(step) == len(ordered) == len(counts) else counts
 
 
 def _read_port(reading: Reading) -> None:

@@ -1,6 +1,7 @@
 """Joins the job that this process is a rank of, and keeps its place there until exit."""
 
 import atexit
+import multiprocessing.util
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -48,6 +49,7 @@ def enter(plan: Plan, store: dist.Store | None, children: Children | None = None
         shared, link = connect(plan, store, check=check)
         current = Membership(shared, link, children, quiet or parent.line is not None), plan
         atexit.register(_leave_at_exit)
+        multiprocessing.util.Finalize(None, _leave_at_exit, exitpriority=0)  # Its forks run no exit handlers.
     membership, first = current
     plan = replace(plan, main_address=first.main_address, main_port=first.main_port)
     try:

@@ -11,16 +11,19 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import IO
 
+import psutil
+
 from ..errors import RankError
 from ..selection.plan import Plan
 from . import command
 from .failures import Failure, listed
 from .patience import Patience
-from .processes import kill_on_parent_exit, kill_trees
+from .processes import kill_trees, show_stack_of, tied_to_this_thread
 from .variables import started_rank_variables, thread_variables
 
 #: Seconds that a failed child gets to finish its own exit.
 _EXIT_SECONDS = 1.0
+_START_SECONDS = 30.0
 
 
 def leave_last_words(descriptor: int, failure: Failure) -> None:
@@ -32,7 +35,8 @@ class Children:
     def __init__(self, plan: Plan, journal: int) -> None:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._last_words: dict[int, IO[bytes]] = {}
-        self._told: set[int] = set()
+        self._started = time.monotonic()
+        self._cpu_seconds = 0.0
         self.explained: Failure | None = None
         self._ending = threading.RLock()
         self.plan = plan
@@ -50,12 +54,11 @@ class Children:
                 notes = {"journal": journal, "last_words": words.fileno(), "parent": os.getpid()}
                 added = started_rank_variables(child, "subprocess", threads, notes)
                 self._processes[child.global_rank] = subprocess.Popen(
-                    command.words(),
+                    tied_to_this_thread(command.words()),
                     cwd=command.folder(),
                     env={**os.environ, **added},
                     stdin=subprocess.DEVNULL,
                     pass_fds=[journal, words.fileno()],
-                    preexec_fn=kill_on_parent_exit,
                 )
         except Exception as error:
             started.set_exception(error)
@@ -64,10 +67,15 @@ class Children:
             threading.Event().wait()
 
     def departures(self) -> list[Failure]:
-        """The children that have ended since the last call."""
-        ended = {rank: status for rank, status in self._statuses().items() if rank not in self._told}
-        self._told.update(ended)
-        return [self.failure_of(rank, status) for rank, status in ended.items()]
+        return [self.failure_of(rank, status) for rank, status in self._statuses().items()]
+
+    def are_starting(self) -> bool:
+        """Whether they are new and were busy since the last call. A short timeout is not meant for `import torch`."""
+        before, self._cpu_seconds = self._cpu_seconds, 0.0
+        for process in self._processes.values():
+            with contextlib.suppress(psutil.Error):
+                self._cpu_seconds += sum(psutil.Process(process.pid).cpu_times()[:2])
+        return self._cpu_seconds > before + 0.015 and time.monotonic() < self._started + _START_SECONDS
 
     def check(self) -> None:
         """Raise if one has ended."""
@@ -88,6 +96,8 @@ class Children:
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         status = culprit.wait(_EXIT_SECONDS)
                         failure = self.failure_of(failure.rank, status) if failure.kind == "died" else failure
+                elif culprit and culprit.poll() is None and failure.kind == "absent" and not failure.details:
+                    show_stack_of(culprit.pid)
                 self.kill()
                 self.explained = failure
             return self.explained

@@ -19,11 +19,11 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from ..errors import ConfigurationError, RankError
+from ..errors import ConfigurationError
 from . import signals, tasks
 from .failures import Failure
 from .preload import READ_AT_IMPORT, preload, python_calling
-from .processes import flush_output, kill_on_parent_exit
+from .processes import flush_output, tied_to_this_thread
 from .supervisor import Order, Outcome, error_of, supervise
 from .variables import cuda_has_started, thread_variables
 from .wire import Pipe, private
@@ -80,10 +80,9 @@ def _results(line: Pipe) -> list[Any]:
         line.socket.settimeout(3)
         line.first_message()
         raise
-    if message is None:
-        raise RankError("The process that looks after the ranks was killed, and they with it.")
-    outcome: Outcome = message[0]
-    if stops and (outcome.status == 0 or (outcome.failure and outcome.status == 128 + stops[0])):
+    lost = Failure("died", 0, "The process that looks after the ranks was killed, and they with it.")
+    outcome: Outcome = message[0] if message else Outcome(1, failure=lost)
+    if stops and (outcome.status == 0 or (outcome.failure and outcome.failure.kind == "died")):
         signal.raise_signal(stops[0])  # The ranks did not take it as a request, so it is the caller's again.
     if outcome.status:
         raise error_of(outcome)
@@ -131,13 +130,10 @@ class _Server:
     def _start(self, variables: dict[str, str]) -> "tuple[subprocess.Popen[bytes], socket.socket]":
         ours, theirs = socket.socketpair()
         with theirs:
-            process = subprocess.Popen(
-                python_calling(serve, theirs.fileno()),
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                preexec_fn=_prepare_server(signals.in_main_thread()),
-            )
+            command = python_calling(serve, theirs.fileno())
+            if signals.in_main_thread():  # Otherwise it ends when it finds its socket closed, once torch is imported.
+                command = tied_to_this_thread(command)
+            process = subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
         return process, private(ours)
 
     def stop(self) -> None:
@@ -149,17 +145,9 @@ class _Server:
             process.wait()
 
 
-def _prepare_server(tie_to_thread: bool) -> Callable[[], None]:
-    def prepare() -> None:
-        for number in (*signals.STOP_SIGNALS, signal.SIGINT):  # These are for the caller and the ranks.
-            signal.signal(number, signal.SIG_IGN)
-        if tie_to_thread:  # Otherwise it finds its socket closed, once torch is imported.
-            kill_on_parent_exit()
-
-    return prepare
-
-
 def serve() -> NoReturn:
+    for number in (*signals.STOP_SIGNALS, signal.SIGINT):  # These are for the caller and the ranks.
+        signal.signal(number, signal.SIG_IGN)
     requests = private(socket.socket(fileno=int(sys.argv[1])))
     requests.set_inheritable(False)
     forkable = preload()

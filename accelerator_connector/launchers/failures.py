@@ -13,6 +13,8 @@ from ..errors import RankError
 
 #: How often, in seconds, a job that waits says whom it waits for.
 NOTICE_SECONDS = 30.0
+#: Stands in for the stack of a rank whose threads do not run.
+FROZEN = "It does not answer: it is stopped, holds the GIL, or is cut off. If it can, it prints its stack above."
 
 _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe|[Tt]imed out waiting|wait timeout")
 

@@ -3,12 +3,11 @@
 import selectors
 import socket
 import threading
-import time
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from .failures import Failure, listed
-from .patience import TICK, Patience
+from .failures import FROZEN, Failure, listed
+from .patience import TICK, Patience, beat_seconds
 from .wire import Message, Wire, private
 
 #: Seconds for which a failure waits for the others: if all raise alike, the job is whole and may go on.
@@ -16,7 +15,7 @@ _GRACE = 1.5
 #: Seconds for which a refusal waits for late ranks, so that they hear it too.
 _REFUSAL_GRACE = 10.0
 _STACK_SECONDS = 1.0
-_SILENT_SECONDS = 2.0
+_SAME_CALLS = "Every rank must make the same calls."
 
 
 @dataclass
@@ -49,7 +48,7 @@ class Hub:
         self._stall: tuple[list[int], str] | None = None
         self._stacks: dict[int, str] = {}
         self._decided = False
-        self._idle, self._since_report, self._since_stall = Patience(), Patience(), Patience()
+        self._clock, self._idle, self._since_report, self._since_stall = (Patience() for _ in range(4))
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         threading.Thread(target=self._serve, name="rank-hub", daemon=True).start()
@@ -61,6 +60,7 @@ class Hub:
                     self._read(key.fileobj)
                 else:
                     self._selector.register(Wire(self._listener.accept()[0]), selectors.EVENT_READ)
+            self._clock.seconds()
             if not self._decided:
                 self._judge()
         self._stop_listening()
@@ -77,7 +77,7 @@ class Hub:
         messages = wire.receive()
         for message in messages or []:
             if wire in self._ranks:
-                self._members[self._ranks[wire]].heard = time.monotonic()
+                self._members[self._ranks[wire]].heard = self._clock.seconds()
                 getattr(self, f"_on_{message['topic']}")(self._ranks[wire], message)
             elif message["topic"] == "hello" and message.get("token") == self._token:
                 self._admit(wire, message)
@@ -100,7 +100,7 @@ class Hub:
             self._misfits[wire] = f"two processes claim to be {noun} {rank}, on {first} and on {hello['host']}"
         else:
             self._ranks[wire] = rank
-            self._members[rank] = Member(wire, hello, time.monotonic())
+            self._members[rank] = Member(wire, hello, self._clock.seconds())
 
     def _broadcast(self, topic: str, **fields: object) -> None:
         # Rank 0 hears last, since this thread ends with it.
@@ -114,6 +114,9 @@ class Hub:
         member.progress, member.watched = max(member.progress, message["progress"]), message["watched"]
         if member.wire:
             member.wire.send("beat")
+
+    def _on_starting(self, _rank: int, _: Message) -> None:
+        self._idle.reset()
 
     def _on_meet(self, rank: int, message: Message) -> None:
         self._members[rank].meeting = message
@@ -171,9 +174,9 @@ class Hub:
         front = max((member.progress for member in self._members if member.watched and not member.gone), default=[])
         gone = [(member.gone, member) for member in self._members if member.gone]
         for failure, member in sorted(gone, key=lambda pair: pair[0].kind == "absent"):
-            if needed or meeting or member.progress < front or (member.watched and failure.kind != "absent"):
-                if failure.kind != "absent":
-                    return failure
+            if failure.kind != "absent" and (needed or meeting or member.watched or member.progress < front):
+                return failure
+            if needed or meeting:
                 where = f"waited for it at {meeting['name']}" if meeting else "still needed it"
                 return replace(failure, summary=f"{failure.summary} while others {where}. {_SAME_CALLS}")
         return None
@@ -246,8 +249,8 @@ class Hub:
         hosts = dict.fromkeys(member.hello["host"] for member in self._members)
         return {"hosts": list(hosts), "addresses": sorted({member.hello["found_at"] for member in self._members})}
 
-    def _silent(self) -> list[int]:
-        limit = time.monotonic() - min(_SILENT_SECONDS, max(self._timeout / 2, 2 * TICK))
+    def _silent(self, seconds: float | None = None) -> list[int]:
+        limit = self._clock.seconds() - (seconds or 4 * beat_seconds(self._timeout))
         return [rank for rank, member in enumerate(self._members) if not member.gone and member.heard < limit]
 
     def _behind(self) -> list[int]:
@@ -260,18 +263,17 @@ class Hub:
 
     def _judge_progress(self) -> None:
         meeting = next((member.meeting for member in self._members if member.meeting), None)
+        late = self._idle.exceeds(self._timeout)
         if meeting:
             awaited = [rank for rank, member in enumerate(self._members) if not member.meeting]
         elif any(member.watched and not member.gone for member in self._members):
             # Ranks that stand at the same mark may all be at work. If one waits, its collective times out.
-            awaited = self._silent() or self._behind()
+            awaited = self._silent(self._timeout if late else None) or self._behind()
         else:
             awaited = []
         if not awaited:
-            # A rank is found silent a little after its silence began.
-            if self._idle.exceeds(_SILENT_SECONDS + 2 * TICK):
-                self._idle.reset()
-        elif not self._idle.exceeds(self._timeout):
+            return
+        if not late:
             where = f" at {meeting['name']}" if meeting else ""
             self._idle.remind(listed(awaited, self._noun) + where, self._timeout)
         elif strangers := [rank for rank in awaited if self._members[rank].wire is None]:
@@ -290,17 +292,10 @@ class Hub:
         self._broadcast("show_stack")
 
     def _judge_stall(self, ranks: list[int], summary: str) -> None:
-        if not self._stacks.keys() >= self._ranks_connected() and not self._since_stall.exceeds(_STACK_SECONDS):
+        if not self._stacks.keys() >= set(self._ranks.values()) and not self._since_stall.exceeds(_STACK_SECONDS):
             return
         frozen = [self._members[rank].hello for rank in ranks if rank not in self._stacks]
         # One rank on its host has a frozen rank print its stack, and then ends it.
         neighbours = {self._members[rank].hello["host"]: rank for rank in sorted(self._stacks, reverse=True)}
         orders = [{"process": hello["process"], "by": neighbours.get(hello["host"])} for hello in frozen]
         self._decide(Failure("absent", ranks[0], summary, self._stacks.get(ranks[0], FROZEN)), orders)
-
-    def _ranks_connected(self) -> set[int]:
-        return set(self._ranks.values())
-
-
-FROZEN = "It does not answer: it is stopped, holds the GIL, or is cut off. If it can, it prints its stack above."
-_SAME_CALLS = "Every rank must make the same calls."

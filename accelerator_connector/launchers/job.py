@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from ..errors import RankError
 from ..selection.plan import Plan
 from . import parent, signals
 from .failures import say, signal_name
@@ -85,6 +86,10 @@ class Job:
     def exit_stopped(self) -> NoReturn:
         """Once all ranks have saved: requeue if that is due, and exit with 128 plus the signal."""
         self.meet("the end of the save")
+        self._announce_stop()
+        # A launcher may end rank 0 as soon as any rank has left.
+        with contextlib.suppress(RankError):
+            self.meet("the exit")
         self._exit()
 
     @contextlib.contextmanager
@@ -95,6 +100,7 @@ class Job:
             if self._progress.signal:  # It came after the last boundary.
                 if self._link:
                     self._link.ask_to_stop()
+                self._announce_stop()
                 self._exit()
         finally:
             self._handlers = None
@@ -103,18 +109,20 @@ class Job:
         self._received.add(number)
         self._progress.signal = self._progress.signal or number
 
-    def _exit(self) -> NoReturn:
-        number = self._progress.signal or signal.SIGTERM
+    def _announce_stop(self) -> None:
+        number = self._progress.signal = self._progress.signal or signal.SIGTERM
         self._progress.stopped = True
         parent.tell("stopped", 128 + number)
         if self.plan.global_rank == 0:
             say(f"stopped by {signal_name(number)}")
             if number == signal.SIGUSR1 and self.plan.requeue_command:
                 _requeue(self.plan.requeue_command)
+
+    def _exit(self) -> NoReturn:
         for received in sorted(self._received):
             if callable(handler := (self._handlers or {}).get(received)):
                 handler(received, None)
-        raise SystemExit(128 + number)
+        raise SystemExit(128 + self._progress.signal)
 
 
 def _requeue(command: tuple[str, ...]) -> None:

@@ -4,13 +4,14 @@ The parent writes down each call. A child looks up the calls that it comes to: i
 and takes the parent's summary of the others.
 """
 
+import io
 import os
 import pickle
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import cloudpickle
 
@@ -31,24 +32,33 @@ class Entry:
     outcome: bytes | None = None
 
 
+class _Bounded(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _LONGEST_OUTCOME:
+            raise ValueError(f"it is larger than {_LONGEST_OUTCOME >> 20} MiB")
+        return super().write(data)
+
+
 class Writer:
     def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
+        # Most scripts never start a child, and then need no file.
+        self._file = tempfile.SpooledTemporaryFile(_LONGEST_OUTCOME, buffering=0)  # noqa: SIM115
 
     def fileno(self) -> int:
-        self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         return self._file.fileno()
+
+    def close(self) -> None:
+        self._file.close()
 
     def write(self, entry: Entry | None) -> None:
         """None says that the script has ended."""
         data = pickle.dumps(entry)
-        os.write(self.fileno(), len(data).to_bytes(8, "big") + data)
+        self._file.write(len(data).to_bytes(8, "big") + data)
 
     def write_outcome(self, ranks: int, site: str, result: object, error: Exception | None = None) -> None:
         try:
-            outcome = cloudpickle.dumps((result, error))
-            if len(outcome) > _LONGEST_OUTCOME:
-                raise ValueError(f"it is larger than {_LONGEST_OUTCOME >> 20} MiB")
+            cloudpickle.dump((result, error), buffer := _Bounded())
+            outcome = buffer.getvalue()
         except Exception as obstacle:
             problem = f"The outcome of the call at {site} cannot be passed on to the script's other ranks: {obstacle}."
             outcome = pickle.dumps((None, ConfigurationError(problem, SPAWN_FIX)))

@@ -12,14 +12,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 
 from ..errors import ConfigurationError, RankError
-from .failures import Failure
-from .hub import FROZEN
-from .patience import TICK, Patience
-from .processes import signal_peer
+from .children import Children
+from .failures import FROZEN, Failure
+from .patience import TICK, Patience, beat_seconds
+from .processes import STACK_SIGNAL, signal_peer
 from .wire import Message, Wire, private
 
-#: Makes a rank print its stack with no help from Python. Any other process ignores it.
-STACK_SIGNAL = signal.SIGURG
 #: Seconds to wait for the hub's word on a failure.
 _VERDICT_SECONDS = 4.0
 
@@ -50,8 +48,8 @@ class Link:
         self.waiting = False
         #: Called in the link's thread once the job has failed, with the frozen processes that this rank must end.
         self.on_failure: Callable[[Failure, list[list[float]]], None] = lambda failure, frozen: None
-        #: The ranks that this process started and that have ended since the last call.
-        self.departures: Callable[[], list[Failure]] = list
+        #: The ranks that this process started.
+        self.children: Children | None = None
         self.local_address: str = wire.socket.getsockname()[0]
         self._wire = wire
         self._hub = hub
@@ -172,19 +170,23 @@ class Link:
             self._changed.notify_all()
 
     def _look_around(self) -> None:
-        for failure in self.departures():
-            self._wire.send("gone", failure=asdict(failure))
+        if self.children:
+            for failure in self.children.departures():
+                self._wire.send("gone", failure=asdict(failure))
+            if self.progress.meetings == 0 and self.children.are_starting():
+                self._wire.send("starting")
         busy = self.progress.watched or self.waiting
         if self._interrupted_at and time.monotonic() > self._interrupted_at + 2 * TICK:
             # Python raises KeyboardInterrupt only once the main thread is out of its collective.
             self._interrupted_at = None
             if busy and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 self._wire.send("failed", failure=asdict(Failure.of(self.rank, KeyboardInterrupt())))
-        if self._answered:
+        if self._answered and self._silence.exceeds(beat_seconds(self.timeout) - TICK):
             self._answered = False
             self.beat()
         if not busy or self.rank == 0:
-            self._silence.reset()
+            if not self._answered:
+                self._silence.reset()
         elif self._silence.exceeds(self.timeout + 2 * TICK):
             summary = f"rank 0 stalled: no word from it while others waited (timeout={self.timeout:g} s)"
             ends_it = self.rank == 1 and self._hub["host"] == socket.gethostname()

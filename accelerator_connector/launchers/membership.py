@@ -1,12 +1,11 @@
 """This process's place in a job of several ranks, and how it leaves when the job fails."""
 
 import contextlib
-import faulthandler
 import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch.distributed as dist
@@ -16,9 +15,9 @@ from ..selection.plan import Plan
 from . import parent, signals
 from .children import Children
 from .failures import Failure, say, uncaught_error
-from .link import STACK_SIGNAL, Link
+from .link import Link
 from .network import interface_variables
-from .processes import abandon, signal_peer
+from .processes import abandon, printing_stack_on_request, signal_peer
 from .variables import unless_set
 
 # Nothing else sends this one.
@@ -41,9 +40,9 @@ class Membership:
         self._interruptible = False
         self._left_watch = threading.Event()
         self._reported = False
+        self._left = False
         link.on_failure = self._on_failure
-        if children:
-            link.departures = children.departures
+        link.children = children
         link.start()
 
     def admit(self, plan: Plan) -> Plan:
@@ -71,7 +70,7 @@ class Membership:
         with (
             signals.handling([_INTERRUPT], self._raise_failure) as handled,
             signals.copied_to(link.signal_socket.fileno()),
-            _printing_stack_on_request(),
+            printing_stack_on_request(),
         ):
             self._left_watch.clear()
             self._reported = False
@@ -96,8 +95,9 @@ class Membership:
 
     def leave(self) -> None:
         """At exit."""
-        error = uncaught_error()
-        self.link.leave(Failure.of(self.link.rank, error) if error else None)
+        if not self._left:
+            self._left, error = True, uncaught_error()
+            self.link.leave(Failure.of(self.link.rank, error) if error else None)
 
     def _cause_of(self, error: BaseException) -> BaseException | None:
         """The error to raise in place of this one, if that is only the echo of another rank's failure."""
@@ -107,7 +107,7 @@ class Membership:
         own = Failure.of(link.rank, error)
         self._reported = own.kind != "echo"
         first = link.failure or link.report(own)
-        if first is None or first == own or (self._reported and first.kind != "died"):
+        if first is None or first == own:
             if hasattr(error, "add_note") and own.kind == "raised" and not self._quiet:
                 error.add_note(own.summary)
             return None
@@ -152,7 +152,7 @@ class Membership:
 
 def _comparable(value: object) -> str:
     """Text that is the same in every process; an object's own may hold its address."""
-    if isinstance(value, dict) or hasattr(value, "items"):
+    if isinstance(value, Mapping):
         return "{" + ", ".join(sorted(f"{key!r}: {_comparable(item)}" for key, item in value.items())) + "}"
     if isinstance(value, list | tuple | set | frozenset):
         items = [_comparable(item) for item in value]
@@ -160,15 +160,3 @@ def _comparable(value: object) -> str:
     if isinstance(value, str | int | float | None):
         return repr(value)
     return str(getattr(value, "__qualname__", type(value).__qualname__))
-
-
-@contextlib.contextmanager
-def _printing_stack_on_request() -> Iterator[None]:
-    if signal.getsignal(STACK_SIGNAL) != signal.SIG_DFL:
-        yield
-        return
-    faulthandler.register(STACK_SIGNAL, file=2, all_threads=False)
-    try:
-        yield
-    finally:
-        faulthandler.unregister(STACK_SIGNAL)

@@ -1,5 +1,6 @@
 """A clock for waiting on other ranks."""
 
+import math
 import time
 
 from . import failures
@@ -15,19 +16,27 @@ class Patience:
         self.reset()
 
     def reset(self) -> None:
-        self.waited = 0.0
+        self._waited = 0.0
         self._notices = 0
         self._last = time.monotonic()
 
-    def exceeds(self, seconds: float) -> bool:
+    def seconds(self) -> float:
         now = time.monotonic()
-        self.waited += min(now - self._last, 8 * TICK)
+        self._waited += min(now - self._last, 8 * TICK)
         self._last = now
-        return self.waited >= seconds
+        return self._waited
 
-    def remind(self, awaited: str, timeout: float | None = None) -> None:
+    def exceeds(self, seconds: float) -> bool:
+        return self.seconds() >= seconds
+
+    def remind(self, awaited: str, timeout: float = math.inf) -> None:
         """Say who is awaited, if that is due."""
-        if self.exceeds((self._notices + 1) * failures.NOTICE_SECONDS):
-            self._notices += 1
-            limit = f" (timeout={timeout:g})" if timeout else ""
-            failures.say(f"still waiting for {awaited} after {self.waited:.0f} s{limit}")
+        if (due := int(self.seconds() // failures.NOTICE_SECONDS)) > self._notices:
+            self._notices = due
+            limit = f" (timeout={timeout:g})" if timeout < math.inf else ""
+            failures.say(f"still waiting for {awaited} after {self._waited:.0f} s{limit}")
+
+
+def beat_seconds(timeout: float) -> float:
+    """How often a rank reports: seldom, as rank 0 must read it all, but many times within the timeout."""
+    return min(max(timeout / 40, TICK), 5.0)

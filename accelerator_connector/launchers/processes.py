@@ -2,18 +2,25 @@
 
 import contextlib
 import ctypes
+import faulthandler
+import gc
+import io
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 import psutil
 
+#: Makes a rank print its stack with no help from Python. Any other process ignores it.
+STACK_SIGNAL = signal.SIGURG
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_FILE_TYPES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
@@ -21,6 +28,17 @@ def kill_on_parent_exit() -> None:
     """On Linux, have the kernel kill this process, even a frozen one, when the *thread* that started it ends."""
     if _prctl:
         _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def tied_to_this_thread(command: list[str]) -> list[str]:
+    """`command`, with `kill_on_parent_exit` in force from its first moment. A `preexec_fn` would run fork handlers."""
+    if not _prctl:
+        return command
+    code = (
+        f"import ctypes, os, sys; ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, {signal.SIGKILL:d}, 0, 0, 0); "
+        f"os.getppid() == {os.getpid()} and os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    return [sys.executable, "-I", "-S", "-c", code, *command]
 
 
 def adopt_orphans() -> None:
@@ -86,6 +104,57 @@ def kill_trees(pids: Iterable[int]) -> None:
         if process.pid != os.getpid():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+def end_descendants() -> None:
+    """In a process whose children are all ranks, or their orphans."""
+    deadline = time.monotonic() + 1
+    kill_trees([os.getpid()])
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                time.sleep(0.005)
+                kill_trees([os.getpid()])
+
+
+def print_stack_on_request() -> None:
+    faulthandler.register(STACK_SIGNAL, file=2, all_threads=False)
+
+
+@contextlib.contextmanager
+def printing_stack_on_request() -> Iterator[None]:
+    if signal.getsignal(STACK_SIGNAL) != signal.SIG_DFL:
+        yield
+        return
+    print_stack_on_request()
+    try:
+        yield
+    finally:
+        faulthandler.unregister(STACK_SIGNAL)
+
+
+def show_stack_of(pid: int) -> None:
+    """Have a child that is about to be killed print where it stands."""
+    os.kill(pid, STACK_SIGNAL)
+    os.kill(pid, signal.SIGCONT)
+    time.sleep(0.2)
+
+
+def flush_open_files() -> None:
+    """For an exit that skips the collector: a file that was never closed would lose its last writes."""
+    for thing in gc.get_objects():
+        if type(thing) in _FILE_TYPES:
+            with contextlib.suppress(Exception):
+                thing.flush()
+
+
+def hasten_exit() -> None:
+    """In an exit handler. Collecting torch's objects would take a second, and the process is about to go."""
+    flush_open_files()
+    # Python empties the modules that are still referred to, which closes what the script's variables hold.
+    main = sys.modules["__main__"]
+    vars(main)["__itself__"] = main
+    gc.freeze()
 
 
 def flush_output() -> None:

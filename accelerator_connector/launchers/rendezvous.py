@@ -100,7 +100,7 @@ def connect(
                 "host it runs on, and that the port can be reached from here."
             )
         patience.remind(where, plan.timeout)
-        time.sleep(min(0.005 + patience.waited / 50, 0.5))
+        time.sleep(min(0.005 + patience.seconds() / 50, 0.5))
 
 
 def _open_store(plan: Plan) -> dist.Store:

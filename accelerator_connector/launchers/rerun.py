@@ -1,7 +1,6 @@
 """The subprocess launcher: the caller is its node's first rank, and runs its own command again for the others."""
 
 import atexit
-import gc
 import os
 import sys
 import threading
@@ -20,7 +19,7 @@ from .children import Children, leave_last_words
 from .failures import Failure, say, uncaught_error
 from .job import Job
 from .preload import import_quickly
-from .processes import abandon, follow_parent, shell_status
+from .processes import abandon, follow_parent, hasten_exit, print_stack_on_request, shell_status
 from .rendezvous import host_store
 from .supervisor import open_main_port
 
@@ -51,6 +50,7 @@ def _read_handover() -> _Script:
             handover.flags["journal"], int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
         )
         script.last_words = handover.flags["last_words"]
+        print_stack_on_request()
         if sys.platform != "linux":
             follow_parent(os.getppid())
     return script
@@ -58,6 +58,7 @@ def _read_handover() -> _Script:
 
 def _forget() -> None:
     global _script
+    _script.writer.close()
     _script = _Script()
 
 
@@ -141,6 +142,7 @@ def _join(plan: Plan, ranks: int) -> Job:
     script = _script
     _resize(ranks)
     if script.reader:
+        import_quickly("torch._dynamo")
         return attach.enter(attach.with_given_address(plan), None, quiet=True)
     if script.children is None:
         plan, listener = open_main_port(plan)
@@ -162,11 +164,12 @@ def _at_exit() -> None:
     script, error = _script, uncaught_error()
     if script.last_words is not None and error:
         leave_last_words(script.last_words, Failure.of(int(os.environ["RANK"]), error))
-    if script.reader:
-        gc.freeze()  # The parent waits, and collecting torch's objects is most of the time that exit takes.
+    if script.reader or script.children:
+        hasten_exit()
+    script.writer.write(None)
+    script.writer.close()
     if script.children is None:
         return
-    script.writer.write(None)
     link = attach.current[0].link if attach.current else None
     try:
         stop = 128 + link.progress.signal if link and link.progress.stopped else 0

@@ -22,7 +22,7 @@ from .failures import Failure
 from .network import LOOPBACK, listen
 from .patience import TICK
 from .preload import python_calling
-from .processes import adopt_orphans, flush_output, kill_trees, shell_status
+from .processes import adopt_orphans, end_descendants, flush_output, shell_status, show_stack_of
 from .variables import started_rank_variables
 from .wire import Pipe, private
 
@@ -95,10 +95,10 @@ def supervise(order: Order, fork: bool, caller: Pipe | None = None) -> Outcome:
             nodes = Nodes(plan, listener)
             outcome = watch.run(nodes)
             if outcome.failure:
-                kill_trees([os.getpid()])
+                end_descendants()
         return nodes.finish(outcome, caller)
     except BaseException:
-        kill_trees([os.getpid()])
+        end_descendants()
         raise
 
 
@@ -212,6 +212,8 @@ class _Watch:
             return Outcome(results=[rank.said["result"][0] for rank in self._ranks if "result" in rank.said])
         failure = self._first_failure(elsewhere)
         culprit = next((rank for rank in self._ranks if rank.number == failure.rank), None)
+        if culprit and culprit.status is None and failure.kind == "absent" and not failure.details:
+            show_stack_of(culprit.pid)
         refusal = culprit.said["error"][1] if culprit and culprit.said.get("error", [None])[0] == failure else None
         if isinstance(elsewhere, ConfigurationError):
             refusal = cloudpickle.dumps(elsewhere)

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import ctypes
 import gc
-import io
 import multiprocessing.process
 import multiprocessing.util
 import os
@@ -21,7 +20,14 @@ import cloudpickle
 from ..errors import ConfigurationError
 from . import parent
 from .failures import Failure
-from .processes import flush_output, follow_parent, is_loader_worker, kill_on_parent_exit
+from .processes import (
+    flush_open_files,
+    flush_output,
+    follow_parent,
+    is_loader_worker,
+    kill_on_parent_exit,
+    print_stack_on_request,
+)
 from .wire import Pipe
 
 _owns_main = True
@@ -43,6 +49,7 @@ def perform(task: Task, line: socket.socket, supervisor: int) -> NoReturn:
         if sys.platform != "linux" or os.getppid() != supervisor:
             follow_parent(supervisor)
         parent.line = Pipe(line)
+        print_stack_on_request()
         os.environ.update(task.variables)
         multiprocessing.util.register_after_fork(task, _end_with_rank)
         status = task.body(task.local_rank)
@@ -70,11 +77,7 @@ def _shut_down(status: int) -> NoReturn:
     try:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-        # A file that the program never closed loses its last writes unless it is flushed or dropped.
-        for thing in gc.get_objects():
-            if issubclass(type(thing), io.IOBase):
-                with contextlib.suppress(Exception):
-                    thing.flush()
+        flush_open_files()
         script = vars(sys.modules["__main__"])
         for name in reversed(list(script)) if _owns_main else ():
             if not isinstance(script[name], type(sys)) and not name.startswith("__"):

@@ -109,7 +109,8 @@ def _share_of_cores(plan: Plan) -> int | None:
         return None
     cpus, cores = _usable_cpus(), psutil.cpu_count(logical=False) or _usable_cpus()
     torch = sys.modules.get("torch")
-    if torch and torch.get_num_threads() not in (cpus, cpus // 2, cores, os.cpu_count()):
+    torchs_defaults = (cpus, cores, cpus * cores // (os.cpu_count() or cores))
+    if torch and torch.get_num_threads() not in torchs_defaults:
         return None
     return max(1, min(cpus, cores) // ranks)
 

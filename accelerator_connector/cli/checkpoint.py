@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     show.set_defaults(act=_show)
     export = add_action("export", "write the model's weights as one plain file")
     export.add_argument("output", metavar="OUTPUT", help="ends in .safetensors, or in .pt, .pth or .bin for torch.load")
+    export.add_argument("--key", default="model", help="the model's key in `Runtime.save` (default: model)")
     export.add_argument("--force", action="store_true", help="replace OUTPUT if it exists")
     export.set_defaults(act=_export)
 
@@ -40,7 +41,7 @@ def _show(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     from ..training.checkpoints.export import export
 
-    count = export(arguments.path, arguments.output, overwrite=arguments.force)
+    count = export(arguments.path, arguments.output, arguments.key, overwrite=arguments.force)
     print(f"Wrote {_count(count, 'tensor')} to {arguments.output}")
 
 

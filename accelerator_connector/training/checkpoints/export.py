@@ -14,12 +14,13 @@ from ...strategies.collectives import Alone
 from ...strategies.pieces import Stored, read_whole
 from . import shards, storage
 from .folder import Location, folder_at
+from .metadata import ties_key
 from .together import explained
 
 Weights = dict[str, Any]
 
 
-def export(path: Location, output: Location, overwrite: bool = False) -> int:
+def export(path: Location, output: Location, key: str, overwrite: bool) -> int:
     """Writes `output` whole or not at all, and returns how many names it holds."""
     with explained(f"write {output}"):
         target = folder_at(output)
@@ -33,7 +34,7 @@ def export(path: Location, output: Location, overwrite: bool = False) -> int:
             )
         if target.is_file() and not overwrite:
             raise CheckpointError(f"{target} already exists.", "Choose another name, or add --force to replace it.")
-        weights = _weights(path)
+        weights = _weights(path, key)
         folder, partial = target.parent(), f".export.{secrets.token_hex(8)}.partial"
         folder.create()
         try:
@@ -46,14 +47,14 @@ def export(path: Location, output: Location, overwrite: bool = False) -> int:
     return len(weights)
 
 
-def _weights(path: Location) -> Weights:
+def _weights(path: Location, key: str) -> Weights:
     tree = storage.read(path, Alone())
     entries = tree if isinstance(tree, dict) else {}
-    model, tied = entries.get("model"), entries.get("tied") or {}
+    model, tied = entries.get(key), entries.get(ties_key(key)) or {}
     if not isinstance(model, dict):
         raise CheckpointError(
-            f"The checkpoint {path} has no weights under the key 'model'. Its keys are {list(entries)}.",
-            'Save the model under that key: `runtime.save(path, {"model": model})`.',
+            f"The checkpoint {path} has no weights under the key {key!r}. Its keys are {list(entries)}.",
+            "Give the key under which the model was saved, with --key.",
         )
     return {**model, **{alias: model[name] for alias, name in tied.items()}}
 

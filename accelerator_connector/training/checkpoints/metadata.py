@@ -35,6 +35,11 @@ def draft_name(save: str) -> str:
     return f"checkpoint.{save}.draft"
 
 
+def ties_key(key: str) -> str:
+    """Where the tree lists the tied names of the model that it has under `key`."""
+    return "tied" if key == "model" else f"{key}.tied"
+
+
 class Span(NamedTuple):
     """The next `length` elements are in the shard of `rank`, and as many in each following shard, `ranks` in all."""
 

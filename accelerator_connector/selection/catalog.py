@@ -135,7 +135,10 @@ def strategy_names() -> list[str]:
 
 def _plugin(name: str) -> Choice:
     if normal(name) not in entry_points.names(PLUGIN_GROUP):
-        raise unknown_name(name, "a strategy", ["auto", *strategy_names()])
+        unknown = unknown_name(name, "a strategy", ["auto", *strategy_names()])
+        short = ", ".join(["auto", *FAMILIES, *entry_points.names(PLUGIN_GROUP)])
+        unknown.advice = f"The strategies are: {short}. `accelerator-connector table names` lists their other names."
+        raise unknown
     plugin = entry_points.load(PLUGIN_GROUP, name)
     return _described(plugin, plugin)
 

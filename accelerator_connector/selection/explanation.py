@@ -8,7 +8,7 @@ from typing import Any
 
 from .fixes import shown
 from .plan import Plan
-from .rules import AS_NAMED
+from .rules import NOTEWORTHY
 
 WIDTH = 100
 _MOST_NODE_LINES = 8
@@ -18,6 +18,7 @@ _FIELDS = (
 )
 # The placement of other ranks is known where these launchers number them node by node.
 _NUMBERED_BY_NODE = ("local", "torchelastic", "run")
+_IS_A_RANK = ("inline", "external", "subprocess")
 
 Rows = list[tuple[str, ...]]
 
@@ -31,18 +32,14 @@ def as_text(plan: Plan) -> str:
 
 def as_summary(plan: Plan) -> str:
     first = f"{_headline(plan)}, precision {plan.precision}, launcher {plan.launcher}, environment {plan.environment}"
-    surprises = [step.reason for step in plan.decisions if step.row == "attach" or "past-mps" in (step.row or "")]
-    emulated = [step.reason for step in plan.decisions if (step.row or "").endswith("emulated")]
-    return "\n".join(filter(None, [first, " ".join([*surprises, *emulated, *plan.notes])]))
+    surprises = [step.reason for step in plan.decisions if step.row in NOTEWORTHY]
+    return "\n".join(filter(None, [first, " ".join([*surprises, *plan.notes])]))
 
 
 def as_dict(plan: Plan) -> dict[str, Any]:
     values = {name: _json_safe(getattr(plan, name)) for name in _FIELDS.split()}
-    decisions = [{**step._asdict(), "case": dict(step.case)} for step in plan.decisions]
-    for step in decisions:
-        del step["case"]
-        step["outcome"] = plan.strategy if step["outcome"] == AS_NAMED else step["outcome"]
-    return {**values, "decisions": decisions, "warnings": list(plan.warnings)}
+    decisions = [step._asdict() for step in plan.decisions]
+    return {**values, "decisions": decisions, "notes": list(plan.notes), "warnings": list(plan.warnings)}
 
 
 def as_html(plan: Plan) -> str:
@@ -60,7 +57,7 @@ def as_html(plan: Plan) -> str:
 
 def sections(plan: Plan) -> list[tuple[str, Rows]]:
     """The titled blocks of an explanation, each as rows of up to three cells."""
-    blocks = [
+    blocks: list[tuple[str, Rows]] = [
         ("Plan", _values(plan)),
         ("Why", _reasons(plan)),
         ("Where every rank runs", _placement(plan)),
@@ -92,26 +89,31 @@ def _headline(plan: Plan) -> str:
 
 def _values(plan: Plan) -> Rows:
     source = plan.sources.get
-    alone = plan.world_size == 1
-    at_launch = "found at launch"
     rows: Rows = [("strategy", plan.strategy, source("strategy", "auto"))]
-    rows += [("  option", f"{name}={shown(value)}") for name, value in plan.options.items()]
+    if plan.options:
+        rows.append(("options", ", ".join(f"{name}={shown(value)}" for name, value in plan.options.items())))
     rows += [
         ("accelerator", plan.accelerator, source("accelerator", f"auto; this machine: {plan.machine}")),
         ("devices", _devices(plan.devices), source("devices", "auto")),
-        ("num_nodes", str(plan.num_nodes or at_launch), source("num_nodes", "default") if plan.num_nodes else ""),
+        ("num_nodes", _known(plan.num_nodes), source("num_nodes", "default") if plan.num_nodes else ""),
         ("precision", plan.precision, f"{source('precision', 'default')}; master weights in {plan.master_weights}"),
         ("environment", plan.environment, source("environment", "detected")),
         ("launcher", plan.launcher, "launcher table"),
-        ("world_size", str(plan.world_size), source("world_size", "" if alone else "ranks on each node x nodes")),
+        ("world_size", str(plan.world_size), source("world_size", "ranks on each node x nodes")),
     ]
-    if not alone:
+    if plan.world_size > 1:
+        address = _known(plan.main_address) if plan.main_address or not plan.launch_refusal else "not set"
         rows += [
-            ("global_rank", str(plan.global_rank), source("global_rank", "")),
-            ("local_rank", str(plan.local_rank), source("local_rank", "")),
-            ("node_rank", at_launch if plan.node_rank is None else str(plan.node_rank), source("node_rank", "")),
-            ("main_address", _printable(plan.main_address or "not set"), source("main_address", "")),
-            ("main_port", str(plan.main_port or "not set"), source("main_port", "")),
+            (
+                "global_rank",
+                str(plan.global_rank),
+                source("global_rank", "node_rank x ranks on each node + local_rank"),
+            ),
+            ("local_rank", str(plan.local_rank), source("local_rank", "the first on this node")),
+            ("node_rank", _known(plan.node_rank), source("node_rank", "the first node" if plan.node_rank == 0 else "")),
+            ("device", plan.device, "this rank's, among the devices"),
+            ("main_address", address, source("main_address", "default" if plan.main_address else "")),
+            ("main_port", _known(plan.main_port), source("main_port", "default" if plan.main_port else "")),
         ]
     if "sync_batchnorm" in plan.given:
         rows.append(("sync_batchnorm", str(plan.sync_batchnorm), source("sync_batchnorm", "")))
@@ -151,9 +153,6 @@ def _placement(plan: Plan) -> Rows:
     return rows
 
 
-_IS_A_RANK = ("inline", "external", "subprocess")
-
-
 def _devices(devices: Sequence[str]) -> str:
     """Short for any count: "cuda:0-7", "cuda:1, cuda:3", "4 x cpu"."""
     if len(set(devices)) == 1:
@@ -167,8 +166,10 @@ def _devices(devices: Sequence[str]) -> str:
     return ", ".join(parts if len(parts) <= 4 else [*parts[:3], f"... ({len(devices)} in all)"])
 
 
-def _printable(text: str) -> str:
-    return text if text.isprintable() else shown(text)
+def _known(value: int | str | None) -> str:
+    if value is None:
+        return "set at launch"
+    return str(value) if str(value).isprintable() else shown(value)
 
 
 def _json_safe(value: Any) -> Any:

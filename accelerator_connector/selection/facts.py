@@ -123,10 +123,10 @@ class Facts:
             except BadValue as bad:
                 raise ConfigurationError(f"The variable {label} {bad.problem}", f"Unset it. {bad.advice}") from None
         if forced is None or forced == RUN:
-            environment, row, case = environments.explain_detection(self.variables)
+            environment, row, _ = environments.explain_detection(self.variables)
             if forced in (None, environment.name):
-                return environment, Decision("environment", row.id, environment.name, row.reason, case)
+                return environment, Decision("environment", row.id, environment.name, row.reason)
         self.forced_by = label
         environment = environments.load(forced) if isinstance(forced, str) else forced
         reason = "It was asked for, so nothing was detected."
-        return environment, Decision("environment", None, environment.name, reason, {})
+        return environment, Decision("environment", None, environment.name, reason)

@@ -44,7 +44,15 @@ def with_proven_fix(
     """The refusal, offering only changes with which `attempt` really succeeds."""
     changes = _search(refusal, flags, attempt, {}, iter(range(_MOST_ATTEMPTS)), _MOST_STEPS) or {}
     changes = {name: value for name, value in changes.items() if value is not None or name in flags}
-    fix = " ".join(filter(None, [_sentence(changes), refusal.fix]))
+    sentence = _sentence(changes)
+    if changes and not any(changes.items() <= guess.items() for guess in _guesses(refusal)):
+        sentence += " That also clears what would be refused next."
+    if sentence and refusal.fix and not isinstance(refusal, Refused):
+        # An environment's own advice mends the variables, which is better than a flag that ignores them.
+        said = all(f"{name}=" in refusal.fix for name in changes)
+        fix = refusal.fix if said else f"{refusal.fix} Or, to ignore the launcher: {sentence}"
+    else:
+        fix = " ".join(filter(None, [sentence, refusal.fix]))
     return ConfigurationError(refusal.problem, fix or "Change the flags or variables that are named above.", changes)
 
 
@@ -58,7 +66,7 @@ def _search(
 ) -> Changes | None:
     """A guess may only uncover the next refusal, so follow that one's guesses too."""
     uncovered = []
-    for guess in refusal.guesses if isinstance(refusal, Refused) else [refusal.changes]:
+    for guess in _guesses(refusal):
         if not guess or next(attempts, None) is None:
             continue
         changes = {**so_far, **guess}
@@ -75,9 +83,14 @@ def _search(
     return None
 
 
+def _guesses(refusal: ConfigurationError) -> tuple[Changes, ...]:
+    return refusal.guesses if isinstance(refusal, Refused) else (refusal.changes,)
+
+
 def _sentence(changes: Changes) -> str:
     use = ", ".join(f"{name}={shown(value)}" for name, value in changes.items() if value is not None)
-    leave = " and ".join(name for name, value in changes.items() if value is None)
+    dropped = [name for name, value in changes.items() if value is None]
+    leave = " and ".join(filter(None, [", ".join(dropped[:-1]), *dropped[-1:]]))
     if use:
         return f"Use {use}, and leave out {leave}." if leave else f"Use {use}."
     return f"Leave out {leave}." if leave else ""

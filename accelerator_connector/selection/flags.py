@@ -38,12 +38,14 @@ def _read(request: Request, flag: str, source: Setting) -> None:
             if name == "strategy" and value.instance is not None:
                 _read_attributes(request, value.instance, source)
     except BadValue as bad:
-        guesses = [{flag: guess} for guess in (*bad.guesses, None)]
-        raise Refused(f"{source.label} {bad.problem}", bad.advice).guessing(guesses) from None
+        dropped = request.without([source])
+        others = dropped.get("plugins")
+        guesses = [{flag: [*others, guess] if isinstance(others, list) else guess} for guess in bad.guesses]
+        raise Refused(f"{source.label} {bad.problem}", bad.advice).guessing([*guesses, dropped]) from None
     except Refused:
         raise
     except ConfigurationError as broken_plugin:
-        raise Refused(broken_plugin.problem, broken_plugin.fix).guessing([{flag: None}]) from None
+        raise Refused(broken_plugin.problem, broken_plugin.fix).guessing([request.without([source])]) from None
 
 
 def _read_attributes(request: Request, strategy: object, source: Setting) -> None:
@@ -187,6 +189,7 @@ READERS: dict[str, Callable[[object], Said]] = {
     "distributed_backend": _strategy,
     "amp_backend": _amp_backend,
 }
+FLAGS = tuple(READERS)
 
 # An injected strategy's attribute -> its constructor's argument, and the reader.
 _ATTRIBUTES = {

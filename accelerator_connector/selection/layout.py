@@ -68,7 +68,7 @@ class Arithmetic:
         return asked if self._rank_for_each_device else 1
 
     def _flags(self) -> Layout:
-        devices = self._own_devices(self.found.ranks_per_node)
+        devices = self._own_devices(self.found.ranks_per_node, "ranks_per_node")
         nodes, node_rank = self._hand_numbered_nodes(self._ranks_for(devices))
         return self._whole_node(devices, nodes, node_rank, "alone" if nodes == 1 else "one_here")
 
@@ -78,8 +78,8 @@ class Arithmetic:
         task = found.node_rank or 0 if found.global_rank is None else found.global_rank
         node_rank = task if found.node_rank is None else found.node_rank
         self._check_node_rank(node_rank, nodes)
-        devices = self._own_devices(found.ranks_per_node)
-        if found.ranks_per_node and self._ranks_for(devices) != found.ranks_per_node and self._rank_for_each_device:
+        devices = self._own_devices(found.ranks_per_node, "ranks_per_node")
+        if found.ranks_per_node and len(devices) != found.ranks_per_node:
             raise self._devices_conflict(found.ranks_per_node, self.facts.source("ranks_per_node"))
         layout = self._whole_node(devices, nodes, task, "running")
         # A scheduler need not number its tasks in the order of their nodes.
@@ -88,9 +88,10 @@ class Arithmetic:
 
     def _hand(self) -> Layout:
         found = self.found
-        nodes = self.request.value("num_nodes") or found.num_nodes or (1 if not found.node_rank else None)
+        fits_here = not found.node_rank and (self.visible is None or (found.world_size or 1) <= self.visible)
+        nodes = self.request.value("num_nodes") or found.num_nodes or (1 if fits_here else None)
         share = found.world_size // nodes if found.world_size and nodes and not found.world_size % nodes else None
-        devices = self._own_devices(found.local_world_size or share if self._rank_for_each_device else None)
+        devices = self._own_devices(share if self._rank_for_each_device else None, "world_size")
         local = self._ranks_for(devices)
         nodes, node_rank = self._hand_numbered_nodes(local)
         if self._rank_for_each_device and found.local_rank >= local:
@@ -132,12 +133,15 @@ class Arithmetic:
         if self._rank_for_each_device:
             devices = self._launched_devices(local or found.local_rank + 1)
             return Layout(found.global_rank, found.local_rank, node_rank, world, nodes, local, devices, "running")
-        devices = self._own_devices(None)
+        devices = self._own_devices()
         if world != nodes and (local != 1 or nodes is not None):
-            self._refuse_sharing_a_node(self.facts.source("world_size"))
+            sharing = self._refuse_sharing_a_node(self.facts.source("world_size"))
             if self.family.ranks_are_nodes:
                 if node_rank is None or nodes is None:
-                    raise self.request.refusal(str(self.launch_refusal).partition("\n")[0], "", {"strategy": "ddp"})
+                    raise self.request.refusal(
+                        sharing.problem, "Or start one process on each node.", {"strategy": "ddp"}
+                    )
+                del self.sources["world_size"]
                 return Layout(node_rank, found.local_rank, node_rank, nodes, nodes, 1, devices, "running")
         return Layout(found.global_rank, found.local_rank, node_rank, world, nodes, local, devices, "running")
 
@@ -153,19 +157,18 @@ class Arithmetic:
         ranks = "to_start" if local > 1 else if_one_rank
         return Layout(node_rank * local, 0, node_rank, nodes * local, nodes, local, devices, ranks)
 
-    def _own_devices(self, expected: int | None) -> tuple[str, ...]:
-        """The devices of a node that no launcher has shared out. `expected` is a count from the variables."""
+    def _own_devices(self, expected: int | None = None, given_by: str = "") -> tuple[str, ...]:
+        """The devices of a node that no launcher has shared out. `expected` is a count from the topology."""
         asked = self.asked
         if asked is None and expected:
             asked = expected
-            field = next((name for name in _COUNT_FIELDS if getattr(self.found, name) == expected), "world_size")
-            self.sources["devices"] = self.facts.source(field)
+            self.sources["devices"] = self.facts.source(given_by)
         elif asked is None and self.family.rank_for_each == "one":
             asked, self.sources["devices"] = 1, "auto: the strategy takes one"
         elif asked is None and self.facts.interactive and (self.visible or 1) > 1:
             asked, self.sources["devices"] = 1, "auto: one in a notebook"
             self.facts.notes.append(
-                f"A notebook uses one device unless it asks for more: devices={self.visible} takes all that are visible."
+                f"A notebook uses one device unless it asks for more: devices={self.visible} takes them all."
             )
         elif asked is None:
             asked, self.sources["devices"] = ALL, "auto: all that are visible" if self.visible else "auto: one rank"
@@ -186,20 +189,18 @@ class Arithmetic:
         found, visible = self.found, self.visible
         counted = self.facts.source("local_world_size", self.facts.source("local_rank"))
         self.sources["devices"] = self.sources["devices"] or f"auto: one for each process ({counted})"
-        if isinstance(self.asked, tuple) and not (found.devices_bound and max(self.asked) >= (visible or 0)):
+        if isinstance(self.asked, tuple):
             return self._named(self._existing(self.asked))
         if self.accelerator == "cuda" and visible and self._gpus_are_bound(local, visible):
-            if isinstance(self.asked, tuple):
-                self._existing(self.asked)
             self.facts.notes.append("Each process sees only its share of the GPUs, and counts them from cuda:0.")
             # Where neighbouring tasks are bound to the same few GPUs, this still gives each its own.
             return self._named(tuple(rank % visible for rank in range(local)))
         if self.asked == ALL and visible and visible > local and found.local_world_size:
             raise self._devices_conflict(local, counted, f" ({self.facts.describe_visible(self.accelerator)})")
-        if visible is not None and local > visible and not self._injected:
+        if visible is not None and local > visible:
             raise self.request.refusal(
-                f"This node has {_counted(local, 'rank')} ({counted}), but {self.facts.describe_visible(self.accelerator)}"
-                ", and two ranks cannot share one.",
+                f"This node has {_counted(local, 'rank')} ({counted}), but "
+                f"{self.facts.describe_visible(self.accelerator)}, and two ranks cannot share one.",
                 "To train on these devices, start one process for each.",
                 {"accelerator": "cpu"},
             )
@@ -218,17 +219,13 @@ class Arithmetic:
             return True
         return False
 
-    @property
-    def _injected(self) -> bool:
-        return self.asked is not None and self.request.settings["devices"].injected
-
     def _existing(self, asked: Devices) -> tuple[int, ...]:
         indices = asked if isinstance(asked, tuple) else tuple(range(asked))
         if self.visible is None or max(indices) < self.visible:
             return indices
         wanted = f"{self.accelerator}:{max(indices)}" if isinstance(asked, tuple) else _counted(asked, "device")
         problem = f"{self.sources['devices']} asks for {wanted}, but {self.facts.describe_visible(self.accelerator)}."
-        if self._injected:
+        if self.asked is not None and self.request.settings["devices"].injected:
             self.launch_refusal = ConfigurationError(problem, "Give devices that exist here, or leave them out.")
             return indices
         fewer = {"devices": min(len(indices), self.visible)}
@@ -290,6 +287,13 @@ class Arithmetic:
         found, size = self.found, self.facts.source("world_size")
         if asked and local and asked != local:
             raise self._devices_conflict(local, self.facts.source("local_world_size", size))
+        if asked and found.processes_per_node and set(found.processes_per_node) != {asked}:
+            raise self.request.refusal(
+                f"{self.request.label('devices')} conflicts with the launcher, which gives the nodes different "
+                f"numbers of ranks ({self.facts.source('processes_per_node')}).",
+                "",
+                {"devices": None},
+            )
         if asked and (found.local_rank >= asked or (world != asked * nodes if nodes else world % asked)):
             nodes_text = f" on each of {_counted(nodes, 'node')} ({self.sources['num_nodes']})" if nodes else " a node"
             raise self.request.refusal(
@@ -316,15 +320,13 @@ class Arithmetic:
             {"strategy": None},
         )
 
-    def _refuse_sharing_a_node(self, source: str) -> None:
+    def _refuse_sharing_a_node(self, source: str) -> ConfigurationError:
         self.launch_refusal = ConfigurationError(
             f"{self.request.label('strategy', 'The strategy')} drives all of a node's devices from one process, "
             f"but several were started on a node ({source}).",
             "Start one process on each node, or use the strategy ddp.",
         )
-
-
-_COUNT_FIELDS = ("ranks_per_node", "local_world_size")
+        return self.launch_refusal
 
 
 def _counted(count: int, noun: str) -> str:

@@ -87,9 +87,9 @@ def _count(kind: str, value: object, most: int) -> int:
 
 def _bytes(value: object) -> int:
     found = _SIZE.fullmatch(str(value).strip().lower())
-    amount = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    amount: float = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
     # Text without a unit, such as "80", is far more often a forgotten GB than 80 bytes.
-    if not amount or amount < 1 or (isinstance(value, str) and value.strip().isdigit() and amount < 4096):
+    if amount < 1 or (isinstance(value, str) and value.strip().isdigit() and amount < 4096):
         raise ConfigurationError(
             f"The machine's device_memory={shown(value)} is not a size.", "Give it with a unit, such as '80GB'."
         )

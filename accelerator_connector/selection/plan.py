@@ -15,7 +15,6 @@ class Decision(NamedTuple):
     row: str | None
     outcome: str
     reason: str
-    case: Mapping[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,8 +30,9 @@ def as_markdown() -> str:
     lines = [
         "# Decision tables",
         "",
-        "Resolving consults these tables in order. Exactly one row of each matches any case, so the order of rows means",
-        "nothing. An axis that a row does not mention may have any value. [Selection](selection.md) explains the flags.",
+        "Resolving consults these tables in order. Exactly one row of each matches any case, so the order of rows",
+        "means nothing. An axis that a row does not mention may have any value. [Selection](selection.md) has the",
+        "flags, and says what the axes mean.",
         "",
         "This page is written by `accelerator-connector table --markdown > docs/tables.md`.",
     ]

@@ -48,7 +48,7 @@ class Request:
             problem = f"{old.label} and {new.label} conflict: each sets {name}, and they differ."
             # Lightning 1.x put the general choice in `accelerator`, and the particular one in `plugins`.
             first, second = (old, new) if old.implied <= new.implied and old.flag != name else (new, old)
-            raise Refused(problem).guessing([self._without([first]), self._without([second])])
+            raise Refused(problem).guessing([self.without([first]), self.without([second])])
 
     def forget(self, name: str) -> Setting | None:
         self.mentions = [mention for mention in self.mentions if mention[0] != name]
@@ -60,7 +60,7 @@ class Request:
 
     def respelled(self, guess: Changes) -> Changes:
         carriers = [setting for name, setting in self.mentions if name in guess]
-        changes = {**self._without(carriers), **{name: value for name, value in guess.items() if value is not None}}
+        changes = {**self.without(carriers), **{name: value for name, value in guess.items() if value is not None}}
         legacy = [setting.flag for setting in carriers if setting.flag in LEGACY_DEVICE_FLAGS]
         if legacy and changes.get("devices") is not None and "accelerator" not in guess:
             changes[str(legacy[0])], changes["devices"] = changes["devices"], None
@@ -68,7 +68,7 @@ class Request:
             changes["strategy"] = self.value("strategy").family
         return changes
 
-    def _without(self, settings: list[Setting]) -> dict[str, object]:
+    def without(self, settings: list[Setting]) -> dict[str, object]:
         changes: dict[str, object] = {setting.flag: None for setting in settings if setting.flag}
         plugins = self.flags.get("plugins")
         if "plugins" in changes and isinstance(plugins, list | tuple):

@@ -132,8 +132,9 @@ class _Stages:
         if isinstance(row.outcome, Refuse):
             problem = f"{subject()} {row.reason} [{table.name} table, row {row.id}]"
             raise self.request.refusal(problem, advice or row.outcome.fix, *row.outcome.changes)
-        self.decisions.append(Decision(table.name, row.id, row.outcome, row.reason, case))
-        return row.outcome
+        outcome = case["asked"] if row.outcome == rules.AS_NAMED else row.outcome
+        self.decisions.append(Decision(table.name, row.id, outcome, row.reason))
+        return outcome
 
     def _accelerator(self) -> str:
         request, facts, found = self.request, self.facts, self.facts.topology
@@ -173,7 +174,7 @@ class _Stages:
         if found.launch_line and nodes > 1:
             line = found.launch_line.replace("{nodes}", str(nodes)).replace("{devices}", str(arithmetic.ranks_asked()))
             advice = f"To train on {nodes} nodes, start the script with: {line}"
-        subject = f"{request.label('num_nodes')} cannot be met in this {facts.environment.name} job."
+        subject = f"{request.label('num_nodes')} cannot be met from this shell or batch script."
         return arithmetic.lay_out(self._decide(rules.LAYOUT, case, lambda: subject, advice))
 
     def _strategy(self, accelerator: str, layout: Layout) -> Choice:
@@ -207,7 +208,11 @@ class _Stages:
             where += f" ({self.request.label('accelerator')})"
         if layout.world_size == 1:
             return f"{subject} cannot run {preposition} {where}."
-        counts = [layout.sources.get("world_size") or layout.sources["devices"], layout.sources["num_nodes"]]
+        devices = self.request.label("devices", "one for each device") if (layout.local_world_size or 2) > 1 else ""
+        counts = [
+            layout.sources.get("world_size", devices),
+            layout.sources["num_nodes"] * (layout.span == "many_nodes"),
+        ]
         counted = "; ".join(dict.fromkeys(filter(None, counts)))
         return f"{subject} cannot run {preposition} {where} as {layout.world_size} ranks ({counted})."
 
@@ -230,7 +235,8 @@ class _Stages:
     def _sources(self, layout: Layout) -> dict[str, str]:
         facts = self.facts
         sources = {name: facts.source(name) for name in facts.topology.sources}
-        if layout.ranks in ("to_start", "by_hand", "one_here", "alone") or "world_size" not in layout.sources:
+        # Where a node's ranks are ours to count, the launcher's own numbers are those of its processes.
+        if "world_size" not in layout.sources:
             for computed in ("global_rank", "world_size"):
                 sources.pop(computed, None)
         sources.update({name: setting.label for name, setting in self.request.settings.items()})

@@ -122,7 +122,7 @@ STRATEGY = Table(
             asked="auto", accelerator="tpu", span=_MANY_RANKS),
         Row("ipu", "ipu", "poptorch drives all of a node's IPUs from one process.",
             asked="auto ipu", accelerator="ipu", span="one_rank"),
-        Row("ipu-many-ranks", Refuse("", _ONE_RANK[1:]), "IPUs are driven from one process.",
+        Row("ipu-many-ranks", Refuse("", (*_ONE_RANK[1:], _ON_THE_CPU)), "IPUs are driven from one process.",
             asked="auto ipu", accelerator="ipu", span=_MANY_RANKS),
         Row("auto-mps-many-ranks", Refuse("", (_ON_THE_CPU,)), "Apple's GPU (MPS) cannot serve several ranks.",
             asked="auto", accelerator="mps", span=_MANY_RANKS),
@@ -239,7 +239,8 @@ PRECISION = Table(
         Row("mixed-16-tpu", Refuse("", (_BF16,)), "A TPU's half precision is bfloat16.",
             precision="16-mixed", strategy=_families("deepspeed"), accelerator="tpu"),
         Row("half-16", "float16", "Everything is in float16.", precision="16-true"),
-        Row("half-bf16", "bfloat16", "Everything is in bfloat16.", precision="bf16-true", accelerator="cpu cuda mps tpu"),
+        Row("half-bf16", "bfloat16", "Everything is in bfloat16.",
+            precision="bf16-true", accelerator="cpu cuda mps tpu"),
         Row("half-ipu", Refuse("", ({"precision": "16-true"},)), "An IPU trains in 32-true or 16-true only.",
             precision="16-mixed bf16-mixed bf16-true", accelerator="ipu"),
     ],
@@ -266,5 +267,16 @@ BATCHNORM = Table(
     ],
 )
 # fmt: on
+
+#: Rows whose outcome may surprise, so that even the short summary of a plan gives their reason.
+NOTEWORTHY = {
+    "attach",
+    "notebook",
+    "auto-past-mps",
+    "fit-past-mps",
+    "fit-shared-past-mps",
+    "tpu-emulated",
+    "auto-tpu-emulated",
+}
 
 TABLES = {table.name: table for table in (ENVIRONMENT, ACCELERATOR, LAYOUT, STRATEGY, LAUNCHER, PRECISION, BATCHNORM)}

@@ -113,7 +113,7 @@ def _indices_in_text(text: str) -> Iterable[int | None]:
 
 
 def _indices(numbers: Iterable[int | None]) -> Devices:
-    indices = []
+    indices: list[int] = []
     for index in numbers:
         if index is None or index < 0:
             raise BadValue(_DEVICE_FORMS)

@@ -189,7 +189,6 @@ READERS: dict[str, Callable[[object], Said]] = {
     "distributed_backend": _strategy,
     "amp_backend": _amp_backend,
 }
-FLAGS = tuple(READERS)
 
 # An injected strategy's attribute -> its constructor's argument, and the reader.
 _ATTRIBUTES = {

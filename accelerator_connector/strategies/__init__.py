@@ -1,17 +1,39 @@
 """One class for each way of training. Pass an object as `strategy=` where a name does not say enough."""
 
 from .base import ParallelStrategy, Strategy
+from .data_parallel import DataParallelStrategy, DDP2Strategy
 from .ddp import DDPSpawnStrategy, DDPStrategy
+from .deepspeed import DeepSpeedStrategy
+from .fully_sharded import DDPFullyShardedStrategy
+from .horovod import HorovodStrategy
+from .ipu import IPUStrategy
+from .pipeline import PipelineStrategy
 from .sharded import DDPShardedStrategy, DDPSpawnShardedStrategy
 from .single_device import SingleDeviceStrategy
+from .xla import SingleTPUStrategy, TPUSpawnStrategy
 
+# Lightning 1.x's names.
 DDPPlugin = DDPStrategy
+DDP2Plugin = DDP2Strategy
+DDPFullyShardedPlugin = DDPFullyShardedStrategy
 DDPShardedPlugin = DDPShardedStrategy
 DDPSpawnPlugin = DDPSpawnStrategy
 DDPSpawnShardedPlugin = DDPSpawnShardedStrategy
+DataParallelPlugin = DataParallelStrategy
+DeepSpeedPlugin = DeepSpeedStrategy
+HorovodPlugin = HorovodStrategy
+IPUPlugin = IPUStrategy
+PipelinePlugin = PipelineStrategy
 SingleDevicePlugin = SingleDeviceStrategy
+SingleTPUPlugin = SingleTPUStrategy
+TPUSpawnPlugin = TPUSpawnStrategy
+RPCSequentialPlugin = PipelineStrategy
 
 __all__ = [
+    "DDP2Plugin",
+    "DDP2Strategy",
+    "DDPFullyShardedPlugin",
+    "DDPFullyShardedStrategy",
     "DDPPlugin",
     "DDPShardedPlugin",
     "DDPShardedStrategy",
@@ -20,8 +42,23 @@ __all__ = [
     "DDPSpawnShardedStrategy",
     "DDPSpawnStrategy",
     "DDPStrategy",
+    "DataParallelPlugin",
+    "DataParallelStrategy",
+    "DeepSpeedPlugin",
+    "DeepSpeedStrategy",
+    "HorovodPlugin",
+    "HorovodStrategy",
+    "IPUPlugin",
+    "IPUStrategy",
     "ParallelStrategy",
+    "PipelinePlugin",
+    "PipelineStrategy",
+    "RPCSequentialPlugin",
     "SingleDevicePlugin",
     "SingleDeviceStrategy",
+    "SingleTPUPlugin",
+    "SingleTPUStrategy",
     "Strategy",
+    "TPUSpawnPlugin",
+    "TPUSpawnStrategy",
 ]

@@ -70,6 +70,10 @@ class Strategy(ABC):
             torch.cuda.set_device(device)
         return device
 
+    def shard(self, plan: Plan) -> tuple[int, int]:
+        """Which share of the data this rank reads, and of how many."""
+        return plan.global_rank, plan.world_size
+
     def connect(self, job: Job) -> Collectives:
         return TorchCollectives.open(job)
 

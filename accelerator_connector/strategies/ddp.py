@@ -42,8 +42,11 @@ class DDPEngine(Engine):
     _ddp: DistributedDataParallel | None = None
 
     def wrap(self, steps: Steps, options: dict[str, Any]) -> None:
-        self._steps = steps
-        if not any(parameter.requires_grad for parameter in self.module.parameters()):
+        self._steps, self._options = steps, options
+        self._parameters = list(self.module.parameters())
+        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        self._unwrap()
+        if not any(self._trainable):
             return
         quiet_buffers = {} if "broadcast_buffers" in options else {_BUFFER_SWITCH: False}
         settings: dict[str, Any] = {**quiet_buffers, **options}
@@ -54,12 +57,18 @@ class DDPEngine(Engine):
 
     def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         # Without gradients there is nothing to reduce, so ranks may evaluate different numbers of batches.
-        if self._ddp is None or not torch.is_grad_enabled():
-            return self._steps(method, *args, **kwargs)
-        return self._ddp(method, args, kwargs)
+        ddp = self._current_wrapper() if torch.is_grad_enabled() else None
+        return self._steps(method, *args, **kwargs) if ddp is None else ddp(method, args, kwargs)
+
+    def _current_wrapper(self) -> DistributedDataParallel | None:
+        # DDP only averages the parameters that were trainable when it was built.
+        if [parameter.requires_grad for parameter in self._parameters] != self._trainable:
+            self.wrap(self._steps, self._options)
+        return self._ddp
 
     def no_sync(self) -> AbstractContextManager[Any]:
-        return super().no_sync() if self._ddp is None else self._ddp.no_sync()
+        ddp = self._current_wrapper()
+        return super().no_sync() if ddp is None else ddp.no_sync()
 
     def idle(self) -> None:
         self.forward(_NO_BATCH).backward()
@@ -74,10 +83,13 @@ class DDPEngine(Engine):
             raise _unused_parameters(self.module, self.site.plan) from None
 
     def abandon(self) -> None:
-        if self._ddp is not None:
-            self._ddp._remove_autograd_hooks()
-            self._ddp = None
+        self._unwrap()
         super().abandon()
+
+    def _unwrap(self) -> None:
+        if self._ddp is not None:
+            self._ddp.reducer._remove_autograd_hooks()
+            self._ddp = None
 
 
 class _StepsOrNothing(nn.Module):

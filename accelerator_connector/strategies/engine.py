@@ -37,6 +37,8 @@ class Site:
     device: torch.device
     collectives: Collectives
     precision: Precision
+    #: Which share of the data this rank reads, and of how many.
+    shard: tuple[int, int]
     #: One for all of a rank's engines, since one loss may run through several models.
     scaler: LossScaler | None = None
     #: What the loop will do, for back ends that must be told: accumulate_grad_batches, gradient_clip_val,
@@ -59,6 +61,8 @@ class Engine:
     #: Every rank must make every forward call, so one that has no batch runs a filler instead of `idle`.
     trains_in_lockstep = False
     evaluates_in_lockstep = False
+    #: The user's optimizer object holds all of the state, as it would in one process.
+    optimizer_is_whole = True
 
     def __init__(self, module: nn.Module, optimizer: Optimizer | None, site: Site) -> None:
         self.module = module
@@ -67,8 +71,6 @@ class Engine:
         self.site = site
         self.scaler = site.scaler
         self.names = Names.of(module, optimizer)
-        #: Which share of the data this rank reads, and of how many.
-        self.shard = (site.collectives.rank, site.collectives.size)
         self.batchnorm: SyncedBatchNorm | None = None
         first = next(chain(module.parameters(), module.buffers()), None)
         self._home = torch.device("cpu") if first is None or first.is_meta else first.device
@@ -139,7 +141,9 @@ class Engine:
 
     def gradients(self) -> list[Tensor]:
         """The reduced gradients that this rank holds, as plain tensors."""
-        return [parameter.grad for parameter in self.module.parameters() if parameter.grad is not None]
+        assert self.optimizer is not None
+        members = chain.from_iterable(group["params"] for group in self.optimizer.param_groups)
+        return [parameter.grad for parameter in members if parameter.grad is not None]
 
     def gradient_norm(self, order: float) -> Tensor:
         """The norm of the whole model's gradient, equal on all ranks."""
@@ -193,8 +197,8 @@ class Engine:
 
     # State out. Nothing is gathered or copied.
 
-    def piece_of(self, tensor: Tensor) -> Piece:
-        return Piece.whole(tensor)
+    def piece_of(self, tensor: Tensor) -> Piece | Tensor:
+        return tensor if tensor.is_sparse else Piece.whole(tensor)
 
     def weights(self) -> dict[str, Any]:
         """This rank's part of the model's state, by name. Buffers are plain tensors, so rank 0's are kept."""
@@ -277,10 +281,13 @@ def norm_over_shards(local_norm: Tensor, order: float, collectives: Collectives)
     return torch.linalg.vector_norm(collectives.all_gather(local_norm), order)  # type: ignore[no-any-return]
 
 
+def is_sharded(module: nn.Module) -> bool:
+    return any(hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_shape") for parameter in module.parameters())
+
+
 def refuse_sharded(module: nn.Module, strategy: str) -> None:
-    for name, parameter in module.named_parameters():
-        if hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_shape"):
-            raise ConfigurationError(
-                f"{name!r} is sharded already, by an earlier run, and the strategy {strategy!r} cannot take it over.",
-                "Use the earlier strategy again, or save a checkpoint and pass it as ckpt_path with a fresh model.",
-            )
+    if is_sharded(module):
+        raise ConfigurationError(
+            f"An earlier run left this {type(module).__name__} sharded, and the strategy {strategy!r} cannot take it.",
+            "Use the earlier strategy again, or save a checkpoint and pass it as ckpt_path with a fresh model.",
+        )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .collectives import Collectives
+from .engine import Engine
 from .pieces import Piece, map_leaves
 
 
@@ -24,7 +25,9 @@ def gather(tree: Any, collectives: Collectives, keep: bool = True) -> Any:
     """The ranks' trees merged, with whole CPU tensors for pieces. None on a rank that does not `keep` it."""
     mine: list[Tensor] = []
 
-    def describe(leaf: Piece | Tensor) -> _Parts:
+    def describe(leaf: Piece | Tensor) -> _Parts | Tensor:
+        if isinstance(leaf, Tensor) and leaf.is_sparse:
+            return leaf.detach().cpu()
         piece = leaf if isinstance(leaf, Piece) else Piece.whole(leaf)
         mine.append(piece.values)
         runs = {(piece.start, piece.stop): (collectives.rank, len(mine) - 1)} if piece.values.numel() else {}
@@ -41,6 +44,12 @@ def gather(tree: Any, collectives: Collectives, keep: bool = True) -> Any:
     outlines = collectives.exchange(map_leaves(tree, (Piece, Tensor), describe))
     merged = map_leaves(reduce(_merge, outlines), _Parts, assemble)
     return merged if keep else None
+
+
+def gather_weights(engine: Engine, collectives: Collectives, keep: bool) -> dict[str, Any]:
+    """A plain state dict on the ranks that `keep` it, and an empty one on the others."""
+    weights = gather(engine.weights(), collectives, keep)
+    return {**weights, **{alias: weights[name] for alias, name in engine.names.tied.items()}} if keep else {}
 
 
 def _merge(first: Any, second: Any) -> Any:

@@ -15,6 +15,8 @@ from .engine import Engine, Site, Steps, norm_over_shards
 
 
 class ShardedEngine(Engine):
+    optimizer_is_whole = False
+
     def __init__(self, module: nn.Module, optimizer: Optimizer, site: Site) -> None:
         super().__init__(module, optimizer, site)
         self.place_module()
@@ -58,9 +60,6 @@ class ShardedEngine(Engine):
             self._wrapper.refresh_trainable()
         self._wrapper.expect_backward()
         self.finish_backward()
-
-    def gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._wrapper.owned if parameter.grad is not None]
 
     def gradient_norm(self, order: float) -> Tensor:
         # OSS.clip_grad_norm remembers which parameters had a gradient in its first call, so it is not used.
@@ -114,7 +113,7 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
         super().refresh_trainable()
         # The last to be reduced come first. Like DDP, this expects backward to run against the order of registration.
         self._order = [parameter for parameter in self.module.parameters() if parameter in self._reducers]
-        self.owned = [parameter for parameter in self._order if self._trainable_param_to_rank[parameter] == self._rank]
+        self._owned = [parameter for parameter in self._order if self._trainable_param_to_rank[parameter] == self._rank]
         self._start_over()
 
     def _detect_train_change(self) -> bool:
@@ -140,7 +139,7 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
     def expect_backward(self) -> None:
         if self._reduced:
             # The owner's mean is about to be averaged again with ranks that hold none of it.
-            for parameter in self.owned:
+            for parameter in self._owned:
                 if parameter.grad is not None:
                     parameter.grad.div_(self._world_size_scaling)
             self._reduced = False

@@ -1,7 +1,6 @@
 """Collectives on torch.distributed's default group: gloo on CPUs, NCCL on CUDA."""
 
 import atexit
-import itertools
 from datetime import timedelta
 
 import torch
@@ -14,10 +13,9 @@ from .collectives import Collectives, Reduction
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
-# The job's own watch names the rank that stalled, so it must fire before torch's time limit does.
-_WATCH_HEAD_START_SECONDS = 60
+# The job's watch turns gloo's time-out into the name of the rank that stalled. NCCL's would abort the process first.
+_EXTRA_SECONDS = {"cpu": 2, "cuda": 10}
 
-_generations = itertools.count()
 _made: tuple[object, object] | None = None  # the default group that we made, and the store that it met on
 
 
@@ -37,13 +35,14 @@ class TorchCollectives(Collectives):
         if group_is_ours() and _made is not None and _made[1] is not job.store:
             _destroy_our_group()
         if not dist.is_initialized():
-            assert job.store is not None
+            # A store outlives its groups, and each group needs keys of its own.
+            generation = job.store.add(f"groups made by rank {plan.global_rank}", 1)
             dist.init_process_group(
                 _BACKENDS[plan.accelerator],
-                store=dist.PrefixStore(f"group{next(_generations) if plan.world_size > 1 else ''}", job.store),
+                store=dist.PrefixStore(f"group {generation}", job.store),
                 rank=plan.global_rank,
                 world_size=plan.world_size,
-                timeout=timedelta(seconds=plan.timeout + _WATCH_HEAD_START_SECONDS),
+                timeout=timedelta(seconds=plan.timeout + _EXTRA_SECONDS[plan.accelerator]),
             )
             _made = (dist.group.WORLD, job.store)
         collectives = cls()

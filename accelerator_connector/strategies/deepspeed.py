@@ -1,0 +1,5 @@
+from .base import ParallelStrategy
+
+
+class DeepSpeedStrategy(ParallelStrategy):
+    family = name = "deepspeed"

@@ -1,0 +1,5 @@
+from .base import ParallelStrategy
+
+
+class DDPFullyShardedStrategy(ParallelStrategy):
+    family = name = "ddp_fully_sharded"

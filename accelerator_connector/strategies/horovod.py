@@ -1,0 +1,5 @@
+from .base import ParallelStrategy
+
+
+class HorovodStrategy(ParallelStrategy):
+    family = name = "horovod"

@@ -1,0 +1,5 @@
+from .base import ParallelStrategy
+
+
+class IPUStrategy(ParallelStrategy):
+    family = name = "ipu"

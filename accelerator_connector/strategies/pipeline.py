@@ -1,0 +1,5 @@
+from .base import ParallelStrategy
+
+
+class PipelineStrategy(ParallelStrategy):
+    family = name = "pipeline"

@@ -1,0 +1,61 @@
+"""Holds a strategy, on real ranks, to the weights that plain PyTorch gives."""
+
+import os
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+from ..launchers.function import launch
+from ..selection.resolver import resolve
+from . import trials
+from .reference import CASES
+
+Trial = Callable[[Mapping[str, Any]], float]
+TOLERANCE = 1e-5
+# Under these, one group of ranks serves all trials. The other launchers start ranks for each.
+_SHARED_RANKS = ("subprocess", "spawn", "fork")
+_ONE_DEVICE = {"strategy": "single_device", "accelerator": "cpu", "devices": 1, "environment": "local"}
+
+
+def check_training(*, skip: Collection[str] = (), tolerance: float = TOLERANCE, **flags: Any) -> dict[str, float]:
+    """Trains and evaluates under the connector's `flags`, and returns each trial's distance from plain PyTorch.
+
+    Raises AssertionError if one is over `tolerance`. Trials whose name contains a word in `skip` are left out:
+    "Runtime" for a strategy without hand-written loops, "by tokens" for one without `weight`.
+    """
+    every: dict[str, Trial] = {
+        **{f"Trainer: {name}": partial(trials.through_trainer, case) for name, case in CASES.items()},
+        **{f"Runtime: {name}": partial(trials.through_runtime, case) for name, case in CASES.items()},
+        "Trainer: validate and predict": partial(trials.evaluation, CASES["adamw, ragged"]),
+    }
+    wanted = {name: trial for name, trial in every.items() if not any(word in name for word in skip)}
+    return within(tolerance, run_trials(wanted, flags))
+
+
+def check_checkpoints(*, tolerance: float = TOLERANCE, **flags: Any) -> dict[str, float]:
+    """Resumes a single device's checkpoint under `flags`, and theirs on a single device, as in `check_training`."""
+    with tempfile.TemporaryDirectory() as folder:
+        single, theirs = os.path.join(folder, "single.ckpt"), os.path.join(folder, "theirs.ckpt")
+        trials.save_halfway(single, _ONE_DEVICE)
+        both = {"from a single device": partial(trials.resume, single), "save": partial(trials.save_halfway, theirs)}
+        there = run_trials(both, flags)["from a single device"]
+        return within(tolerance, {"from a single device": there, "to one": trials.resume(theirs, _ONE_DEVICE)})
+
+
+def run_trials(wanted: Mapping[str, Trial], flags: Mapping[str, Any]) -> dict[str, float]:
+    plan = resolve(**flags)
+    if plan.launcher not in _SHARED_RANKS:
+        return _run_each(wanted, flags)
+    first_rank: dict[str, float] = launch(_run_each, wanted, flags, devices=plan.local_world_size)[0]
+    return first_rank
+
+
+def within(tolerance: float, distances: dict[str, float]) -> dict[str, float]:
+    if missed := [f"{name}: {distance:.2g}" for name, distance in distances.items() if not distance <= tolerance]:
+        raise AssertionError("\n".join([f"Further than {tolerance:g} from plain PyTorch:", *missed]))
+    return distances
+
+
+def _run_each(wanted: Mapping[str, Trial], flags: Mapping[str, Any]) -> dict[str, float]:
+    return {name: trial(flags) for name, trial in wanted.items()}

@@ -1,0 +1,63 @@
+"""Ends a fit that has stopped improving."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from ..settings import non_negative, whole_number
+from .base import Monitor, Readings
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+class EarlyStopping(Monitor):
+    """Checks `monitor` after each validation, or after each epoch of a fit that has none."""
+
+    def __init__(
+        self,
+        monitor: str,
+        min_delta: float = 0.0,
+        patience: int = 3,
+        *,
+        verbose: bool = False,
+        mode: str = "min",
+        strict: bool = True,
+        check_finite: bool = True,
+    ) -> None:
+        super().__init__(monitor, mode)
+        self.min_delta = non_negative("min_delta", min_delta)
+        self.patience = whole_number("patience", patience, 0)
+        self.verbose, self.strict, self.check_finite = verbose, strict, check_finite
+        self.begin_fit()
+
+    @property
+    def state_key(self) -> str:
+        return f"EarlyStopping({self.monitor}, {self.mode})"
+
+    def begin_fit(self) -> None:
+        self.best_score: float | None = None
+        self.wait_count = 0
+        self.stopped_epoch = 0
+
+    def after_epoch(self, trainer: "Trainer", readings: Readings, whole: bool) -> None:
+        if whole and readings.fresh:
+            self.check(trainer, readings)
+
+    def check(self, trainer: "Trainer", readings: Readings) -> None:
+        if not self.strict and self.monitor not in readings.values:
+            return
+        score = self._watched(readings.values)
+        improved = self.best_score is None or self._badness(score) < self._badness(self.best_score) - self.min_delta
+        if improved:
+            self.best_score = score
+        self.wait_count = 0 if improved else self.wait_count + 1
+        if (self.check_finite and not math.isfinite(score)) or (not improved and self.wait_count >= self.patience):
+            trainer.should_stop, self.stopped_epoch = True, trainer.current_epoch
+            if self.verbose:
+                trainer.print(f"Stopping: {self.monitor} is {score:.4g}, and its best was {self.best_score:.4g}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_score": self.best_score, "wait_count": self.wait_count, "stopped_epoch": self.stopped_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)

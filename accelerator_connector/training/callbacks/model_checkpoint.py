@@ -1,0 +1,136 @@
+"""Saves checkpoints as a fit goes: the latest, the best k, or one every n steps."""
+
+import itertools
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+from ...errors import ConfigurationError
+from .. import folders
+from ..checkpoints import storage
+from ..settings import optional_whole_number, switch, whole_number
+from .base import Monitor, Readings
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+_FIELD = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
+
+
+class ModelCheckpoint(Monitor):
+    """Keeps the `save_top_k` best by `monitor`, or without one the latest; -1 keeps all."""
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        filename: str | None = None,
+        monitor: str | None = None,
+        *,
+        verbose: bool = False,
+        save_last: bool | None = False,
+        save_top_k: int = 1,
+        mode: str = "min",
+        auto_insert_metric_name: bool = True,
+        every_n_train_steps: int | None = None,
+        every_n_epochs: int | None = None,
+    ) -> None:
+        super().__init__(monitor, mode)
+        self.dirpath = self._given_dirpath = None if dirpath is None else os.fspath(dirpath)
+        self.filename = (filename or "{epoch}-{step}").removesuffix(".ckpt")
+        self.verbose, self.auto_insert_metric_name = verbose, auto_insert_metric_name
+        self.save_last = switch("save_last", save_last)
+        self.save_top_k = whole_number("save_top_k", save_top_k, -1)
+        self.every_n_train_steps = optional_whole_number("every_n_train_steps", every_n_train_steps, 0)
+        epochs = optional_whole_number("every_n_epochs", every_n_epochs, 0)
+        self.every_n_epochs = int(not self.every_n_train_steps) if epochs is None else epochs
+        self.begin_fit()
+
+    @property
+    def state_key(self) -> str:
+        return f"ModelCheckpoint({self.monitor}, {self.mode}, {self.every_n_train_steps}, {self.every_n_epochs})"
+
+    @property
+    def best_model_path(self) -> str:
+        return next(iter(self.best_k_models), "")
+
+    @property
+    def best_model_score(self) -> float | None:
+        return self.best_k_models[self.best_model_path] if self.monitor and self.best_k_models else None
+
+    def begin_fit(self) -> None:
+        #: Path -> score, the best first. Without a monitor, the score is the step.
+        self.best_k_models: dict[str, float] = {}
+        self.last_model_path = ""
+        self._saved_step = -1
+
+    def wants_step(self, global_step: int, validated: bool) -> bool:
+        if self.every_n_train_steps:
+            return global_step % self.every_n_train_steps == 0
+        return validated and bool(self.every_n_epochs)
+
+    def after_epoch(self, trainer: "Trainer", readings: Readings, whole: bool) -> None:
+        due = bool(self.every_n_epochs) and (not whole or (trainer.current_epoch + 1) % self.every_n_epochs == 0)
+        if due and (self.monitor is None or readings.fresh) and self._saved_step != trainer.global_step:
+            self.check(trainer, readings)
+        else:
+            self._save_last(trainer)
+
+    def check(self, trainer: "Trainer", readings: Readings) -> None:
+        self.dirpath = self._given_dirpath or folders.join(trainer._claim_folder(), "checkpoints")
+        self._saved_step = trainer.global_step
+        # A value that only validation logs is not there yet in the first steps.
+        too_early = self.monitor not in readings.values and readings.early
+        if self.save_top_k and not (self.monitor and too_early):
+            self._save_if_among_best(trainer, readings)
+        self._save_last(trainer)
+
+    def _save_if_among_best(self, trainer: "Trainer", readings: Readings) -> None:
+        score = self._watched(readings.values) if self.monitor else trainer.global_step
+        path = trainer._runtime.broadcast(self._free_path(trainer, readings))
+        scores = {**self.best_k_models, path: score}
+        ranked = sorted(scores, key=lambda one: self._badness(scores[one]) if self.monitor else -scores[one])
+        kept = ranked if self.save_top_k < 0 else ranked[: self.save_top_k]
+        if path not in kept:
+            return
+        before, self.best_k_models = self.best_k_models, {one: scores[one] for one in kept}
+        try:
+            trainer.save_checkpoint(path)
+        except BaseException:
+            self.best_k_models = before
+            raise
+        if self.verbose:
+            trainer.print(f"Saved {path}")
+        for dropped in ranked[len(kept) :]:
+            # Only what this run wrote is ever removed: not another run's, nor the one that the user named.
+            ours = dropped.startswith(f"{self.dirpath}/") and dropped != trainer._protected_checkpoint
+            if ours and trainer.is_global_zero and storage.exists(dropped):
+                storage.remove(dropped)
+
+    def _save_last(self, trainer: "Trainer") -> None:
+        if self.save_last:
+            self.last_model_path = folders.join(self._given_dirpath or trainer.default_root_dir, folders.LAST)
+            trainer.save_checkpoint(self.last_model_path)
+
+    def _free_path(self, trainer: "Trainer", readings: Readings) -> str:
+        fields = {**readings.values, "epoch": trainer.current_epoch, "step": trainer.global_step}
+
+        def fill(field: re.Match[str]) -> str:
+            if field[1] not in fields and not readings.early:
+                raise ConfigurationError(
+                    f"ModelCheckpoint(filename={self.filename!r}) uses {field[1]!r}, which no rank has logged.",
+                    f"Use any of: {', '.join(fields)}.",
+                )
+            value = format(fields.get(field[1], float("nan")), field[2] or "")
+            return f"{field[1].replace('/', '_')}={value}" if self.auto_insert_metric_name else value
+
+        stem = folders.join(self.dirpath, _FIELD.sub(fill, self.filename))
+        paths = (f"{stem}-v{copy}.ckpt" if copy else f"{stem}.ckpt" for copy in itertools.count())
+        replaceable = self.best_k_models if self.save_top_k == 1 else ()
+        return next(path for path in paths if path in replaceable or not storage.exists(path))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("best_k_models", "last_model_path", "dirpath")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best_k_models, self.last_model_path = dict(state_dict["best_k_models"]), state_dict["last_model_path"]
+        self.dirpath = self._given_dirpath or state_dict["dirpath"]

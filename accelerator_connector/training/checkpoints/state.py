@@ -1,0 +1,81 @@
+"""A model's and an optimizer's entries in a checkpoint, and the checks that come before any is loaded."""
+
+from collections.abc import Collection, Mapping
+from itertools import zip_longest
+from typing import Any
+
+from ...errors import CheckpointError
+from ...strategies.engine import Engine
+from ...strategies.pieces import Stored, read_whole
+
+# These say how an optimizer runs on this machine, not what it computes.
+_MACHINE_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+
+
+def optimizer_entry(engine: Engine) -> dict[str, Any]:
+    assert engine.optimizer is not None
+    groups = zip(engine.optimizer.param_groups, engine.names.groups, strict=True)
+    return {
+        "class": type(engine.optimizer).__name__,
+        "groups": [{**_settings(group), "params": names} for group, names in groups],
+        "state": engine.optimizer_state(),
+    }
+
+
+def checked_weights(
+    engine: Engine, weights: Mapping[str, Any], tied: Mapping[str, str], path: object
+) -> dict[str, Any]:
+    """The saved weights under each of their names, once they are known to fit the model."""
+    saved = {**weights, **{alias: weights[name] for alias, name in tied.items() if name in weights}}
+    shapes = engine.names.shapes
+    misshapen = [
+        f"{name} is {saved[name].shape} there and {shape} here"
+        for name, shape in shapes.items()
+        if shape is not None and isinstance(saved.get(name), Stored) and saved[name].shape != shape
+    ]
+    findings = {
+        "it lacks": [name for name in shapes if name not in saved],
+        "the model has no": [name for name in saved if name not in shapes and name not in engine.names.tied],
+        "shapes differ:": misshapen,
+        "only the model ties": [alias for alias in engine.names.tied if alias in weights and alias not in tied],
+    }
+    if any(findings.values()):
+        raise CheckpointError(
+            f"The checkpoint {path} is from another model than this {type(engine.module).__name__}: "
+            + "; ".join(f"{finding} {_some(names)}" for finding, names in findings.items() if names)
+            + ".",
+            "Build the model as it was when the checkpoint was saved, or name another checkpoint.",
+        )
+    return saved
+
+
+def check_optimizer(engine: Engine, entry: Mapping[str, Any], path: object) -> None:
+    kind = type(engine.optimizer).__name__
+    fix = (
+        "Build the optimizer as it was then, or take the weights alone with `accelerator-connector checkpoint export`."
+    )
+    if entry["class"] != kind:
+        raise CheckpointError(f"The checkpoint {path} has the state of {entry['class']}, not of {kind}.", fix)
+    there, here = [set(group["params"]) for group in entry["groups"]], [set(names) for names in engine.names.groups]
+    if there != here:
+        moved = {name for old, new in zip_longest(there, here, fillvalue=set()) for name in old ^ new}
+        raise CheckpointError(
+            f"The optimizer in the checkpoint {path} has {len(there)} parameter group(s) and this one {len(here)}, "
+            f"and they differ in {_some(sorted(moved))}.",
+            fix,
+        )
+
+
+def load_optimizer(engine: Engine, entry: Mapping[str, Any]) -> None:
+    assert engine.optimizer is not None
+    engine.load_optimizer_state(entry["state"])
+    for group, saved in zip(engine.optimizer.param_groups, entry["groups"], strict=True):
+        group.update(read_whole(_settings(saved)))
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _MACHINE_SETTINGS}
+
+
+def _some(names: Collection[str], most: int = 4) -> str:
+    return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

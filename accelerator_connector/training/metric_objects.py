@@ -1,0 +1,65 @@
+"""torchmetrics objects, recognised by their methods so that torchmetrics stays optional."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import ConfigurationError
+from ..strategies.collectives import Alone, Collectives
+
+
+def is_metric_object(value: object) -> bool:
+    return isinstance(value, nn.Module) and hasattr(value, "compute") and hasattr(value, "dist_sync_fn")
+
+
+def path_of(metric: nn.Module, module: nn.Module, logged_as: str) -> str:
+    """Where other ranks find their own copy of `metric`, even if they never logged it."""
+    for path, candidate in module.named_modules():
+        if candidate is metric:
+            return path
+    raise ConfigurationError(
+        f"self.log({logged_as!r}, ...) got a {type(metric).__name__} that is not an attribute of the model.",
+        "Make it in __init__, as in self.accuracy = Accuracy(...), or in an nn.ModuleList or nn.ModuleDict.",
+    )
+
+
+def compute(paths: dict[str, str], module: nn.Module) -> dict[str, Any]:
+    """Name -> value over all ranks. Every rank calls this with the same names in the same order."""
+    metrics: dict[str, Any] = {name: module.get_submodule(path) for name, path in paths.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*was called before the ``update``")  # on a rank that had no batch
+        return {name: metric.compute() for name, metric in metrics.items()}
+
+
+@contextmanager
+def synced_by(collectives: Collectives, module: nn.Module) -> Iterator[None]:
+    """torchmetrics only knows torch's process group: Horovod and XLA have none, and one device must not use it."""
+    sync = _Sync(collectives)
+    metrics: list[Any] = [layer for layer in module.modules() if is_metric_object(layer)]
+    originals = [(metric, metric.distributed_available_fn) for metric in metrics if metric.dist_sync_fn is None]
+    for metric, _ in originals:
+        metric.dist_sync_fn, metric.distributed_available_fn = sync.gather, sync.has_peers
+    try:
+        yield
+    finally:
+        for metric, available in originals:
+            metric.dist_sync_fn, metric.distributed_available_fn = None, available
+
+
+class _Sync:
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
+
+    def __getstate__(self) -> dict[str, Collectives]:
+        return {"_collectives": Alone()}
+
+    def has_peers(self) -> bool:
+        return self._collectives.size > 1
+
+    def gather(self, tensor: Tensor, group: object = None) -> list[Tensor]:
+        parts = self._collectives.exchange(tensor.detach().cpu())
+        # A rank that had no batch offers an empty placeholder, whose type and shape may fit nothing.
+        return [part.to(tensor.device) for part in [part for part in parts if part.numel()] or parts]

@@ -1,0 +1,140 @@
+"""Where a fit stands, as a checkpoint holds it: always at a step boundary, whenever it is asked for."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import CheckpointError
+from ..strategies.pieces import read_whole
+from . import randomness
+from .checkpoints.state import check_optimizer, checked_weights, load_optimizer, optimizer_entry
+from .data.feed import Feed
+from .run import Run
+
+#: A checkpoint's own entries. Any other was added by an `on_save_checkpoint` hook.
+_ENTRIES = ("model", "tied", "optimizer", "scheduler", "scaler", "loop", "run", "callbacks", "datamodule")
+
+
+class Position:
+    def __init__(self, run: Run, feed: Feed) -> None:
+        self._run, self._feed = run, feed
+        #: Gradients are being gathered, so a checkpoint goes back to the window's first batch.
+        self.in_window = False
+        self.rounds_done = 0
+        self.epoch_is_done = False
+        self.resumed_mid_epoch = False
+        #: The entries as they were when the fit ended.
+        self.final: dict[str, Any] | None = None
+        self._frozen: dict[str, Any] | None = None
+        self._resuming: dict[str, Any] | None = None
+
+    def entries(self) -> dict[str, Any]:
+        """This rank's part of everything but the weights."""
+        run, trainer = self._run, self._run.trainer
+        return {
+            "optimizer": optimizer_entry(run.engine),
+            "scheduler": _one_or_many([schedule.scheduler.state_dict() for schedule in trainer.lr_scheduler_configs]),
+            "scaler": run.engine.scaler_state(),
+            "loop": self._frozen or self._loop(),
+        }
+
+    def _loop(self) -> dict[str, Any]:
+        run, trainer = self._run, self._run.trainer
+        mine = {"random": randomness.capture(run.rank.device), "metrics": run.metrics.epoch_subtotals()}
+        return {
+            "epoch": trainer.current_epoch + self.epoch_is_done,
+            "global_step": trainer.global_step,
+            "rounds_done": 0 if self.epoch_is_done else self.rounds_done,
+            "data": self._feed.state(repeat_window=self.in_window),
+            "ranks": {str(run.rank.plan.global_rank): mine},
+            "values": dict(run.metrics.values),
+        }
+
+    def freeze(self) -> None:
+        """From here on, hooks and validation no longer move the position."""
+        self._frozen = self._frozen or self._loop()
+
+    def keep_for_later(self) -> None:
+        self.final = self.entries()
+
+    @contextmanager
+    def before_validation(self) -> Iterator[None]:
+        """A checkpoint taken in the block is from just before it."""
+        earlier = self._frozen
+        self.freeze()
+        yield
+        self._frozen = earlier
+
+    @contextmanager
+    def starting_epoch(self) -> Iterator[None]:
+        """The random state comes back at the point where it was taken: before the epoch's first hook, or after it."""
+        loop, self._resuming = self._resuming, None
+        self.rounds_done = loop["rounds_done"] if loop else 0
+        self.resumed_mid_epoch = self.rounds_done > 0
+        self._restore_randomness(loop)
+        yield
+        if self.resumed_mid_epoch:
+            self._restore_randomness(loop)
+
+    def _restore_randomness(self, loop: dict[str, Any] | None) -> None:
+        rank = self._run.rank
+        if loop and (mine := loop["ranks"].get(str(rank.plan.global_rank))):
+            randomness.restore(mine["random"], rank.device)
+
+    def load(self, path: str, tree: dict[str, Any]) -> None:
+        run, trainer, engine = self._run, self._run.trainer, self._run.engine
+        weights = checked_weights(engine, tree.get("model", {}), tree.get("tied", {}), path)
+        if not tree.get("optimizer") or not tree.get("loop"):
+            raise CheckpointError(
+                f"The checkpoint {path} has no optimizer state or loop position, so no fit can go on from it.",
+                "Start a new fit from its weights: `accelerator-connector checkpoint export` gives a state dict.",
+            )
+        check_optimizer(engine, tree["optimizer"], path)
+        schedulers = _as_list(read_whole(tree["scheduler"]))
+        if len(schedulers) != len(trainer.lr_scheduler_configs):
+            raise CheckpointError(
+                f"The checkpoint {path} has {len(schedulers)} scheduler(s), and configure_optimizers returned "
+                f"{len(trainer.lr_scheduler_configs)}.",
+                "Return the same schedulers as when it was saved.",
+            )
+        loop = read_whole(tree["loop"])
+        self._feed.restore(loop["data"])
+
+        load_user_entries(run, tree)
+        engine.load_weights(weights)
+        load_optimizer(engine, tree["optimizer"])
+        if tree["scaler"]:
+            engine.load_scaler_state(tree["scaler"])
+        for schedule, state in zip(trainer.lr_scheduler_configs, schedulers, strict=True):
+            schedule.scheduler.load_state_dict(state)
+        trainer.current_epoch, trainer.global_step = loop["epoch"], loop["global_step"]
+        trainer._load_callback_states(read_whole(tree["callbacks"]))
+        run.metrics.values = copy.copy(loop["values"])
+        if run.rank.plan.global_rank == 0:
+            run.metrics.resume_epoch([rank["metrics"] for rank in loop["ranks"].values()])
+        self._resuming, self.rounds_done = loop, loop["rounds_done"]
+        self._restore_randomness(loop)
+
+
+def load_user_entries(run: Run, tree: dict[str, Any]) -> None:
+    if tree.get("datamodule") and hasattr(run.task.datamodule, "load_state_dict"):
+        run.task.datamodule.load_state_dict(read_whole(tree["datamodule"]))
+    if run.hooks.of["on_load_checkpoint"]:
+        run.hooks.run("on_load_checkpoint", read_whole({key: tree[key] for key in tree if key not in _ENTRIES}))
+
+
+def user_entries(hooks: Any, datamodule: Any, epoch: int, global_step: int) -> dict[str, Any]:
+    added: dict[str, Any] = {"epoch": epoch, "global_step": global_step}
+    hooks.run("on_save_checkpoint", added)
+    if taken := [key for key in added if key in _ENTRIES]:
+        raise CheckpointError(f"on_save_checkpoint set {taken[0]!r}, which the format uses.", "Choose another key.")
+    return {**added, "datamodule": datamodule.state_dict() if hasattr(datamodule, "state_dict") else None}
+
+
+def _one_or_many(states: list[dict[str, Any]]) -> Any:
+    return states[0] if len(states) == 1 else states or None
+
+
+def _as_list(stored: Any) -> list[dict[str, Any]]:
+    return [stored] if isinstance(stored, dict) else stored or []

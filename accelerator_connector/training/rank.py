@@ -1,0 +1,49 @@
+"""This process as one rank of a launched job: its device, its collectives, and the engines that it sets up."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..errors import ConfigurationError
+from ..launchers.job import Job
+from ..selection.plan import Plan
+from ..strategies import Strategy
+from ..strategies.engine import Engine, Site
+from ..strategies.naming import Names
+from ..strategies.precision import LossScaler, Precision
+
+
+class Rank:
+    def __init__(self, job: Job, strategy: Strategy) -> None:
+        self.job = job
+        self.plan: Plan = job.plan
+        self.strategy = strategy
+        self.device = strategy.claim_device(self.plan)
+        self.collectives = strategy.connect(job)
+        self.shard = strategy.shard(self.plan)
+        self.precision = Precision.of(self.plan)
+        self._scaler = LossScaler() if self.precision.scales_loss else None
+
+    def setup(self, module: nn.Module, optimizer: Optimizer | None, loop: Mapping[str, Any] | None = None) -> Engine:
+        self._refuse_different_models(Names.of(module, optimizer))
+        site = Site(self.plan, self.device, self.collectives, self.precision, self.shard, self._scaler, loop or {})
+        return self.strategy.setup(module, optimizer, site)
+
+    def _refuse_different_models(self, names: Names) -> None:
+        # A back end would hang, abort, or average tensors that have nothing to do with each other.
+        if len(set(self.collectives.exchange(hashlib.sha256(repr(names).encode()).digest()))) == 1:
+            return
+        every = self.collectives.exchange(names)
+        rank, other = next((rank, other) for rank, other in enumerate(every) if repr(other) != repr(every[0]))
+        first = every[0].shapes
+        name = next((name for name in {**first, **other.shapes} if first.get(name) != other.shapes.get(name)), None)
+        difference = f"{name} is {first.get(name, 'absent')} on rank 0 and {other.shapes.get(name, 'absent')} there"
+        raise ConfigurationError(
+            f"Rank {rank} built another model than rank 0: "
+            f"{difference if name else 'their order, ties or optimizer groups differ'}.",
+            "Build the same model and optimizer on every rank. If the script draws its settings at random, "
+            "seed that, or use a spawn strategy, which sends one model to all ranks.",
+        )

@@ -1,0 +1,164 @@
+"""One call of `fit`, `validate`, `test` or `predict` on one rank: what the loops share, from set-up to release."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..errors import ConfigurationError
+from ..strategies.engine import Engine, is_sharded
+from ..strategies.meta import is_on_meta
+from .data.feed import Feed
+from .hooks import Hooks
+from .loggers import FolderLogger
+from .metric_objects import synced_by
+from .metrics import Metrics
+from .module import defined_by_user, introduce, lending
+from .progress import Progress, make_progress
+from .rank import Rank
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+_CONFIGURED = "_configure_model_has_run"
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the user asked for. `stage` has Lightning's names: fit, validate, test or predict."""
+
+    stage: str
+    module: nn.Module
+    #: The name of a `*_dataloader` hook -> what was passed in its place.
+    loaders: Mapping[str, Any]
+    datamodule: Any
+    ckpt_path: Any
+
+
+class Run:
+    engine: Engine
+
+    def __init__(self, trainer: "Trainer", task: Task, rank: Rank) -> None:
+        self.trainer, self.task, self.rank, self.module = trainer, task, rank, task.module
+        self.hooks = Hooks(trainer, task.module, trainer.callbacks, task.datamodule)
+        self.metrics = Metrics(task.module, rank.collectives)
+        self.progress: Progress = make_progress(trainer.enable_progress_bar and trainer.is_global_zero, self.metrics)
+        #: The weights were left sharded, since no rank may be able to hold them.
+        self.left_sharded = False
+        self.is_set_up = False
+        #: Gives a checkpoint's entries beside the weights. Only a fit has any.
+        self.entries: Callable[[], dict[str, Any]] = dict
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Prepares the model and its data, and takes everything off again afterwards."""
+        runtime, stage = self.trainer._runtime, self.task.stage
+        for model in (self.module, self.task.datamodule):
+            introduce(self.trainer, model)
+        lent = {
+            "log": self.metrics.log,
+            "log_dict": self.metrics.log_dict,
+            "print": self.trainer.print,
+            "all_gather": runtime.all_gather,
+            "optimizers": lambda *_, **__: self.trainer.optimizers[0],
+            "lr_schedulers": self._schedulers,
+        }
+        with self._cleanup as cleanup:
+            cleanup.callback(self.progress.close)
+            cleanup.enter_context(self._logging())
+            self._prepare_data()
+            with lending(self.module, lent, self.rank.device):
+                self.hooks.run("setup", stage)
+                configure_model(self.module)
+            introduce(self.trainer, self.module)  # to the layers that were just built, too
+            cleanup.enter_context(lending(self.module, lent, self.rank.device))
+            cleanup.enter_context(synced_by(self.rank.collectives, self.module))
+            try:
+                yield
+            except Exception as failure:
+                self.hooks.run("on_exception", failure)
+                raise
+            self.hooks.run("teardown", stage)
+
+    @contextmanager
+    def set_up(self, optimizer: Optimizer | None, loop: Mapping[str, Any] | None = None) -> Iterator[Engine]:
+        too_big_to_gather = is_on_meta(self.module) or is_sharded(self.module)
+        self.engine = self.rank.setup(self.module, optimizer, loop)
+        self.is_set_up = True
+        try:
+            yield self.engine
+        except BaseException:
+            self.engine.abandon()
+            raise
+        finally:
+            self.is_set_up = False
+        self.left_sharded = self.engine.release(keep_shards=too_big_to_gather and self.rank.collectives.size > 1)
+
+    def loader(self, hook: str) -> Any:
+        """What was passed for `hook`, or else what the data module's or the model's hook returns."""
+        if (given := self.task.loaders.get(hook)) is not None:
+            return given
+        owner = next((one for one in (self.task.datamodule, self.module) if defined_by_user(one, hook)), None)
+        return None if owner is None else getattr(owner, hook)()
+
+    def required_loader(self, hook: str) -> Any:
+        if (loader := self.loader(hook)) is None:
+            raise ConfigurationError(
+                f"{self.task.stage}() was given no data.",
+                f"Pass a DataLoader, or define {hook}() on the model or on a data module.",
+            )
+        return loader
+
+    def feed(self, loader: Any) -> Feed:
+        shards_itself = not self.trainer.use_distributed_sampler
+        feed = Feed(loader, self.rank.collectives, shard=self.rank.shard, fillers=False, shards_itself=shards_itself)
+        self._cleanup.callback(feed.close)
+        return feed
+
+    def write(self, values: Mapping[str, float], step: int) -> None:
+        wanted = {name: value for name, value in values.items() if name not in self.metrics.not_for_loggers}
+        if wanted and self.trainer.is_global_zero:
+            for logger in self.trainer.loggers:
+                logger.log_metrics({"epoch": self.trainer.current_epoch, **wanted}, step)
+
+    def _schedulers(self) -> Any:
+        schedulers = [schedule.scheduler for schedule in self.trainer.lr_scheduler_configs]
+        return schedulers[0] if len(schedulers) == 1 else schedulers or None
+
+    def _prepare_data(self) -> None:
+        owners = [one for one in (self.task.datamodule, self.module) if defined_by_user(one, "prepare_data")]
+        for owner in owners:
+            on_each_node = getattr(owner, "prepare_data_per_node", True)
+            if (self.rank.plan.local_rank if on_each_node else self.rank.plan.global_rank) == 0:
+                owner.prepare_data()
+        if owners:
+            self.rank.collectives.barrier()
+
+    @contextmanager
+    def _logging(self) -> Iterator[None]:
+        trainer, outcome = self.trainer, "failed"
+        for logger in trainer.loggers:
+            if isinstance(logger, FolderLogger):
+                logger.open(trainer._claim_folder, self.rank.collectives)
+        writers = trainer.loggers if trainer.is_global_zero else []
+        try:
+            for logger in writers:
+                if (settings := getattr(self.module, "hparams", None)) and hasattr(logger, "log_hyperparams"):
+                    logger.log_hyperparams(settings)
+            yield
+            outcome = "success"
+        finally:
+            for logger in writers:
+                if hasattr(logger, "finalize"):
+                    logger.finalize(outcome)
+
+
+def configure_model(module: Any) -> None:
+    # A second call would replace the trained layers with new ones.
+    if defined_by_user(module, "configure_model") and not vars(module).get(_CONFIGURED):
+        module.configure_model()
+        vars(module)[_CONFIGURED] = True

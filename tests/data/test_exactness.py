@@ -12,7 +12,7 @@ from accelerator_connector import ConfigurationError, launch, seed_everything
 
 from .loaders import Counted, Shuffled, Stream, shuffled
 from .ranks import flat
-from .training import ByTokens, Model, Validating, plain_steps, plain_weights, trainer_for
+from .training import ByTokens, Model, Validating, WithBatchHook, plain_steps, plain_weights, trainer_for
 
 STRATEGIES = ["ddp", "ddp_sharded"]
 
@@ -52,6 +52,9 @@ def distributed_steps():
 CASES = {
     "a ragged last batch": Case(lambda _: DataLoader(range(23), 3), lambda: plain_steps(range(23), 6)),
     "a rank with no sample left": Case(lambda _: DataLoader(range(19), 3), lambda: plain_steps(range(19), 6)),
+    "the same, with a batch hook": Case(
+        lambda _: DataLoader(range(19), 3), lambda: plain_steps(range(19), 6), model=WithBatchHook
+    ),
     "one sample in all": Case(lambda _: DataLoader(range(1), 3), lambda: [[0], [0]]),
     "shuffled": Case(lambda _: shuffled(), lambda: plain_steps(range(23), 6, shuffle=True)),
     "drop_last": Case(
@@ -92,7 +95,7 @@ CASES = {
     ),
 }
 
-#: The loaders of a run with dropout, its Trainer's options, and the step at which it stops. It has two epochs.
+#: The loaders of a run with dropout, its Trainer's options, and the step at which it stops.
 RESUMES = {
     "step 40 of 100": (lambda: [shuffled(range(299))], {}, 40),
     "in a later epoch, accumulating": (lambda: [shuffled(range(50))], {"accumulate_grad_batches": 2}, 7),
@@ -100,7 +103,7 @@ RESUMES = {
     "with validation": (lambda: [shuffled(), DataLoader(range(5), 2)], {}, 2),
     "with persistent workers": (
         lambda: [shuffled(num_workers=1, persistent_workers=True) for _ in range(2)],
-        {"num_sanity_val_steps": 0},
+        {"num_sanity_val_steps": 0, "max_epochs": 3},
         6,
     ),
     "a shuffling stream": (lambda: [DataLoader(Shuffled(), 3)], {}, 6),

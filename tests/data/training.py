@@ -50,6 +50,13 @@ class Validating(Model):
         self.log_dict({"loss": self.loss(batch), "number": batch.float().mean()})
 
 
+class WithBatchHook(Model):
+    """The hook runs on every rank, so a rank with no batch is given a filler."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        assert len(batch)
+
+
 class ByTokens(Model):
     """A sample is a text: a range of tokens."""
 

@@ -186,9 +186,12 @@ class Feed:
             "shards": {self._shard_key: shard},
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """The next `epoch` gives what `state` had left, if it has the same number, and otherwise starts afresh."""
-        self._restored = state
+    def restore(self, state: dict[str, Any], afresh: bool = False) -> None:
+        """The next `epoch` gives what `state` had left if it has the same number, and otherwise a whole epoch.
+
+        With `afresh`, as validation needs, it is a whole one in any case.
+        """
+        self._restored = None if afresh else state
         if self._shard_key in state["shards"]:
             self._dealer.restore(state["shards"][self._shard_key]["lasting"])
 

@@ -100,6 +100,6 @@ def host_file(variables: Variables, name: str) -> list[str]:
     if not hosts:
         raise ConfigurationError(
             f"The variable {shown(variables, name)} does not name a readable file of hosts.",
-            "Make the file visible on every node, or set MASTER_ADDR to the host of rank 0.",
+            "Make the file visible on every node, or export MASTER_ADDR (rank 0's host) and, under PALS, WORLD_SIZE.",
         )
     return hosts

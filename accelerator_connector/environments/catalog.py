@@ -52,6 +52,10 @@ def load(name: str) -> ClusterEnvironment:
         return _BUILT_IN[key]
     known = names()
     if key not in known:
+        # A plan shows a plugin's own `name`, which need not be its entry point's.
+        for installed, _ in _installed(tuple(sys.path)):
+            if entry_points.normal(installed.name) == key:
+                return installed
         raise ConfigurationError(
             f"There is no environment {name!r}.{did_you_mean(key, known)}", f"Use one of {', '.join(known)}."
         )

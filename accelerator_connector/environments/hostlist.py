@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
 from math import prod
 
 from ..errors import ConfigurationError
@@ -15,6 +17,7 @@ _GROUP = re.compile(r"\[([^\[\]]*)\]")
 _ONLY_RANGES = re.compile(r"[0-9,\-]+")
 # Stands for a bracket group while the rest of the list is split.
 _SLOT = "\0"
+_TWO_SLOTS = re.compile(r"\0[^\0\s]*\0")
 
 
 class _Flaw(Exception):
@@ -26,7 +29,7 @@ class HostList:
 
     def __init__(self, hosts: str, described: str) -> None:
         try:
-            self._parse(hosts)
+            self._names, self._groups, self._count = _parse(hosts)
         except _Flaw as flaw:
             raise ConfigurationError(
                 f"{described} {flaw}.", "Write it as SLURM does, such as node[01-03,7],login."
@@ -38,25 +41,6 @@ class HostList:
         if not hosts:
             raise ConfigurationError(f"The host list {shown(variables, name)} names no host.", f"Unset {name}.")
         return hosts
-
-    def _parse(self, hosts: str) -> None:
-        if hosts.count(",") > MOST_HOSTS:
-            raise _Flaw(f"has more than {MOST_HOSTS:,} hosts")
-        pieces = _GROUP.split(hosts)
-        if not _ONLY_NAMES.fullmatch("".join(pieces[::2])):
-            raise _Flaw("has an unmatched bracket or a character that no host name has")
-        self._names = _SLOT.join(pieces[::2]).replace(",", " ").split()
-        self._groups = pieces[1::2]
-        self._count = len(self._names)
-        if self._groups:
-            sizes = map(_count, self._groups)
-            for name in self._names:
-                if _SLOT in name:
-                    if name.count(_SLOT) > _MOST_GROUPS:
-                        raise _Flaw(f"has a name with more than {_MOST_GROUPS} brackets")
-                    self._count += prod(next(sizes) for _ in range(name.count(_SLOT))) - 1
-        if self._count > MOST_HOSTS:
-            raise _Flaw(f"has more than {MOST_HOSTS:,} hosts")
 
     def __len__(self) -> int:
         return self._count
@@ -71,18 +55,43 @@ class HostList:
         return next(iter(self))
 
 
+# Resolving reads a step's list several times, and the job's is often the same text.
+@lru_cache(maxsize=2)
+def _parse(hosts: str) -> tuple[list[str], list[str], int]:
+    """The names with a slot for each bracket group, those groups, and the number of hosts."""
+    too_many = _Flaw(f"has more than {MOST_HOSTS:,} hosts")
+    if hosts.count(",") > MOST_HOSTS:
+        raise too_many
+    pieces = _GROUP.split(hosts)
+    if not _ONLY_NAMES.fullmatch("".join(pieces[::2])):
+        raise _Flaw("has an unmatched bracket or a character that no host name has")
+    outline = _SLOT.join(pieces[::2]).replace(",", " ")
+    names, groups = outline.split(), pieces[1::2]
+    count = len(names) - len(groups) + _count(",".join(groups)) if groups else len(names)
+    # That sum is right unless a name has several groups, which multiply.
+    if _TWO_SLOTS.search(outline):
+        slots = [name.count(_SLOT) for name in names]
+        if max(slots) > _MOST_GROUPS:
+            raise _Flaw(f"has a name with more than {_MOST_GROUPS} brackets")
+        sizes = map({group: _count(group) for group in set(groups)}.__getitem__, groups)
+        count = sum(prod(islice(sizes, each)) for each in slots)
+    if count > MOST_HOSTS:
+        raise too_many
+    return names, groups, count
+
+
 def _count(group: str) -> int:
-    """The size of one bracket group, such as `01-03,7`."""
+    """The size of a bracket group, such as `01-03,7`."""
     parts = group.split(",")
     if not _ONLY_RANGES.fullmatch(group) or "" in parts or max(map(len, parts)) > 37:
-        raise _Flaw(f"has [{group[:40]}], which is not a list of numbers and ranges")
+        raise _Flaw("has brackets that hold something other than numbers and ranges")
     count = len(parts)
-    for part in parts:
+    for part in parts if "-" in group else ():
         if "-" in part:
             low, _, high = part.partition("-")
-            if not low or not high.isdigit() or int(low) > int(high):
+            if not low or not high.isdigit() or (more := int(high) - int(low)) < 0:
                 raise _Flaw(f"has {part}, which is not a range from low to high")
-            count += int(high) - int(low)
+            count += more
     return count
 
 

@@ -42,16 +42,16 @@ def announce_for_thread(rank: int | None) -> None:
 
 
 def _evidence(environment: ClusterEnvironment | None) -> object:
-    variables = os.environ
-    evidence: list[object] = [variables.get(name) for name in (HANDOVER_VARIABLE, OVERRIDE_VARIABLE, "RANK")]
-    for find in (lambda: detect(variables), lambda: environment):
-        try:
-            found = find()
-            evidence.append(found and found.topology(variables))
-        except Exception as error:
-            # An environment whose variables are gone may fail in any way, and that is evidence too.
-            evidence.append(repr(error))
-    return evidence
+    marks = [os.environ.get(name) for name in (HANDOVER_VARIABLE, OVERRIDE_VARIABLE, "RANK")]
+    return marks, _said_by(None), environment and _said_by(environment)
+
+
+def _said_by(environment: ClusterEnvironment | None) -> object:
+    try:
+        return (environment or detect(os.environ)).topology(os.environ)
+    except Exception as error:
+        # An environment whose variables are gone may fail in any way, and that is evidence too.
+        return repr(error)
 
 
 def _detected_rank() -> int:

@@ -111,16 +111,17 @@ def _read_layout(reading: Reading, size: int) -> None:
     variables = reading.variables
     node = reading.optional("node_rank", "SLURM_NODEID")
     nodes = reading.optional("num_nodes", "SLURM_STEP_NUM_NODES")
-    reading.put("local_world_size", _tasks_here(variables), "SLURM_GTIDS")
+    here = _tasks_here(variables)
     if name := first_set(variables, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
         counts = _in_node_order(variables, _tasks_per_node(variables, name))
         if sum(counts) == size and nodes in (None, len(counts)):
             reading.put("processes_per_node", counts, name)
             reading.put("num_nodes", len(counts), name)
-            if node is not None and node < len(counts):
+            if node is not None and node < len(counts) and here in (None, counts[node]):
                 reading.put("local_world_size", counts[node], name)
         elif name == "SLURM_STEP_TASKS_PER_NODE":
             raise malformed(variables, name, f"a layout of the step's {size} tasks")
+    reading.put("local_world_size", here, "SLURM_GTIDS")
     if "num_nodes" not in reading.fields:
         if text(variables, "SLURM_STEP_NODELIST"):
             reading.put("num_nodes", len(HostList.read(variables, "SLURM_STEP_NODELIST")), "SLURM_STEP_NODELIST")
@@ -143,7 +144,8 @@ def _read_address(reading: Reading) -> None:
         return
     hosts = HostList.read(variables, name)
     if len(hosts) > 1 and text(variables, "SLURM_DISTRIBUTION").startswith("arbitrary"):
-        if text(variables, "SLURM_ARBITRARY_NODELIST"):
+        # sbatch passes its list on, and srun uses it for the first step.
+        if text(variables, "SLURM_ARBITRARY_NODELIST") and text(variables, "SLURM_STEP_ID") == "0":
             reading.first_host(HostList.read(variables, "SLURM_ARBITRARY_NODELIST").first(), "SLURM_ARBITRARY_NODELIST")
         elif "main_address" not in reading.fields:
             reading.warnings.append("With --distribution=arbitrary no variable names rank 0's host: set MASTER_ADDR.")

@@ -19,7 +19,22 @@ def test_lists_expand_as_scontrol_does(text, hosts):
 
 
 @pytest.mark.parametrize(
-    "text", ["n[1", "n1]", "n[[1]]", "n[]", "n[2-1]", "n[a-c]", "n[1,,2]", "n[1-2-3]", "n[-1]", "n[1-]", "a;b", "n\0"]
+    "text",
+    [
+        "n[1",
+        "n1]",
+        "n[[1]]",
+        "n[]",
+        "n[2-1]",
+        "n[a-c]",
+        "n[1,,2]",
+        "n[1-2-3]",
+        "n[-1]",
+        "a[1],b[]",
+        "n[1-]",
+        "a;b",
+        "n\0",
+    ],
 )
 def test_a_malformed_list_is_refused(text):
     with pytest.raises(ConfigurationError, match="The host list"):

@@ -40,6 +40,12 @@ def test_an_installed_environment_matters_only_where_it_claims_the_process(insta
     assert detected(variables_of("torchrun_default", GRID_TASK="3")) == "torchelastic"
 
 
+@pytest.mark.parametrize("name", ["site-grid", "grid"])
+def test_it_answers_to_its_entry_point_and_to_its_own_name(install, name):
+    install("gridplug", f"site-grid = {GRID}")
+    assert resolve(env={"GRID_TASK": "3"}, machine=Machine(), environment=name).global_rank == 3
+
+
 def test_it_is_cross_checked_against_a_scheduler(install):
     install("gridplug", f"grid = {GRID}")
     assert detected(variables_of("srun_2x2", 3, GRID_TASK="3")) == "grid"

@@ -75,6 +75,7 @@ def test_the_predicted_variables_are_those_that_slurm_gave(name):
         "--rdzv-backend c10d --rdzv-id $RANDOM --rdzv-endpoint $MASTER_ADDR:29500 train.py 2>&1 | tee log",
         f"{TWO_NODES}{FIRST_HOST}srun bash -c 'cd x && python -m torch.distributed.run --nnodes 2 "
         "--nproc-per-node 2 --node-rank $SLURM_NODEID --master-addr $MASTER_ADDR -m pkg.train'",
+        f"{TWO_NODES}srun accelerator-connector run train.py",
         f"{TWO_NODES}srun accelerator-connector run --devices 2 train.py --devices 8",
         f"{TWO_BY_TWO}#SBATCH --gres=gpu:2\nmpirun -np $SLURM_NTASKS python train.py",
         f'{TWO_NODES}N=${{N:-1}}\nARGS=(--devices $((N * 2)))\nCMD="python -u a.py"\ntime srun $CMD "${{ARGS[@]}}"',
@@ -96,6 +97,8 @@ def test_sound_scripts_have_four_ranks_and_no_complaint(explain, script):
         (f"{TWO_BY_TWO}python train.py", "--devices 2 --num-nodes 2", "srun --nodes=2 --ntasks-per-node=2"),
         ("#SBATCH -N1 -n4\npython train.py", "", "no srun"),
         (f"{TWO_BY_TWO}srun python train.py", "--devices 4", "devices=4"),
+        (f"{TWO_BY_TWO}srun python train.py --devices 4", "", "--ntasks-per-node=2 on line 2"),
+        (f"{TWO_NODES}srun accelerator-connector run --num-nodes 2 --node-rank 0 a.py", "", "--node-rank 0, 0"),
         (f"{TWO_BY_TWO}srun python train.py trainer.num_nodes=3", "", "num_nodes=3"),
         ("#SBATCH -N1 -n4 --gres=gpu:2\nsrun python train.py", "", "cannot share"),
         (f"{TWO_NODES}srun python train.py", "--machine cuda=1", "--machine has 1"),
@@ -155,6 +158,10 @@ def test_a_script_saved_on_windows_has_the_same_ranks_and_a_warning(explain, enc
     report = explain(f"#!/bin/bash\n{TWO_NODES}srun \\\n python train.py\n".replace("\n", "\r\n").encode(encoding))
     assert places(report) == FOUR_ON_GPUS
     assert "dos2unix" in said(report, "warning")
+
+
+def test_an_empty_script_is_refused_in_json_too(explain):
+    assert "is empty" in said(explain(b""), "error")
 
 
 def test_nothing_is_run_and_no_exported_secret_is_shown(explain):

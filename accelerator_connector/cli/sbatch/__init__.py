@@ -18,13 +18,19 @@ from .job import DryRun, Step
 _MOST_BYTES = 2**18
 _REFUSED = 2
 _TITLES = {"error": "Errors", "warning": "Warnings", "unknown": "What the script does not tell"}
-_ASSUMED = "Host names, the job id and the port that follows from it are made up; SLURM chooses them."
+_ASSUMED = "Host names, GPU numbers and the port that follows from the job id are examples: SLURM chooses them."
 
 
 def dry_run(path: str | os.PathLike[str], flags: Mapping[str, Any], machine: Machine | None, as_json: bool) -> int:
     """Prints the ranks and the findings. The status is 2 if the job would be refused, hang or leave nodes idle."""
     run = DryRun(flags, machine)
-    text = _read_script(path, run.findings)
+    try:
+        text = _read_script(path, run.findings)
+    except ConfigurationError as refusal:
+        if as_json:
+            run.findings.add("error", None, refusal.problem, refusal.fix)
+            print(json.dumps(_as_dict(run), indent=2))
+        raise
     with warnings.catch_warnings():
         # Each plan's warnings become findings.
         warnings.simplefilter("ignore")

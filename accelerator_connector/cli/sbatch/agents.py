@@ -1,6 +1,7 @@
 """The ranks that torchrun, our own `run` or mpirun would start, and the mistakes that would make them hang."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from ...environments.handover import VARIABLE, Handover
@@ -59,15 +60,16 @@ def under_torchrun(
 def under_run(
     tasks: Sequence[Process], programs: Sequence[Program], ranks_here: RanksHere, line: int, findings: Findings
 ) -> tuple[list[Process], list[str]]:
-    """As `under_torchrun`. What `run` is not told, it reads from the step."""
+    """As `under_torchrun`. Unless `run` is given --node-rank, it reads the nodes and the address from the step."""
     agents = []
     for at, (task, program) in enumerate(zip(tasks, programs, strict=True)):
-        options, script = launcher_options(program.words[1:], ("sync-batchnorm",))
+        options, script = launcher_options(program.words[1:], ("sync-batchnorm", "no-preload"))
         flags = script_flags([f"--{name}={value}" for name, value in options.items()], line, findings)
-        nodes = _count("--num-nodes", str(flags.pop("num_nodes", len(tasks))))
+        detected = 1 if "node-rank" in options else len(tasks)
+        nodes = _count("--num-nodes", str(flags.pop("num_nodes", detected)))
         ranks = ranks_here(task, flags)
         node_rank = _count("--node-rank", options.get("node-rank", str(at)), least=0)
-        first_host = tasks[0].host if len(tasks) > 1 else LOOPBACK
+        first_host = tasks[0].host if detected > 1 else LOOPBACK
         address = options.get("main-address", program.variables.get("MASTER_ADDR", first_host))
         port = options.get("main-port", program.variables.get("MASTER_PORT", ""))
         variables = {**program.variables, VARIABLE: Handover("run", {**flags, "num_nodes": nodes}).text()}
@@ -78,7 +80,7 @@ def under_run(
 def under_mpirun(job: Layout, program: Program) -> list[Process]:
     """mpirun starts one rank for each of the job's tasks, unless it is told otherwise."""
     size = sum(job.tasks)
-    for word, value in zip(program.words, [*program.words[1:], ""], strict=True):
+    for word, value in pairwise([*program.words, ""]):
         if not word.startswith("-") and ("python" in word or word.endswith(".py")):
             break
         name = word.lstrip("-").partition("=")[0] if word.startswith("-") else ""

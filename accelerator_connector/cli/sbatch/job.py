@@ -73,7 +73,7 @@ class DryRun:
 
     def _training_commands(self, text: str, job: Layout) -> list[tuple[Command, Program, int]]:
         """Each with the id that its step would have."""
-        found = []
+        found: list[tuple[Command, Program, int]] = []
         steps = 0
         for command in Shell(text, placement.batch_variables(job)).commands(MAY_TRAIN):
             program = find_program(command.words, command.exported, launched=False)
@@ -120,7 +120,13 @@ class DryRun:
         tasks = [task._replace(gpus=self._gpus(task, job)) for task in tasks]
         processes, words = self._processes(job, tasks, programs, line)
         flags = self._merged_flags(script_flags(words, line, self.findings), line)
-        ranks = [rank for process in processes for rank in self._ranks(process, job, flags, line)]
+        try:
+            ranks = [rank for process in processes for rank in self._ranks(process, job, flags, line)]
+        except Stop as stop:
+            # The refusal names SLURM's variables, and the user wrote the options behind them.
+            written = ", ".join(f"{each} on line {each.line}" for each in (job.options | layout.options).values())
+            stop.message += f" The script has {written}." if written else ""
+            raise
         ranks.sort(key=lambda rank: rank.plan.global_rank)
         self.steps.append(Step(line, " ".join(map(as_written, command.words)), ranks))
         if command.conditional:

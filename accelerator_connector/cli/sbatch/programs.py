@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from .expansion import as_written, is_known
@@ -99,7 +100,7 @@ def _under_shell(words: list[str], variables: Mapping[str, str], launched: bool,
 def script_flags(words: Sequence[str], line: int, findings: Findings) -> dict[str, object]:
     """The arguments that look like a Trainer's: `--devices 2`, `--trainer.devices=2` or `trainer.devices=2`."""
     flags: dict[str, object] = {}
-    for word, following in zip(words, [*words[1:], ""], strict=True):
+    for word, following in pairwise([*words, ""]):
         if match := _SELECTION_FLAG.fullmatch(word):
             name, value = match[1].replace("-", "_"), following if match[2] is None else match[2]
             if not is_known(value):

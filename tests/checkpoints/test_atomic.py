@@ -206,6 +206,12 @@ def test_a_users_file_in_the_way_is_never_replaced_or_removed(mine, cause):
     assert Path(mine).read_text() == '{"mine": 1}'
 
 
+def test_an_empty_folder_is_no_checkpoint_to_remove():
+    os.mkdir("mine")
+    storage.remove("mine")
+    assert os.listdir() == ["mine"]
+
+
 def test_the_time_of_a_save_is_in_the_metadata():
     began = time.time()
     save("ckpt", {})

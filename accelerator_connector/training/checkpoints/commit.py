@@ -85,12 +85,12 @@ def check_target(folder: Folder) -> None:
 
 def delete(folder: Folder) -> None:
     # The metadata goes first, so that a kill leaves no checkpoint rather than a damaged one.
-    if metadata.is_ours(folder):
-        folder.delete(FILE)
-    for name in folder.names():
-        if SHARD_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name):
-            folder.delete(name)
-    folder.delete_if_empty()
+    ours = [FILE] if metadata.is_ours(folder) else []
+    ours += [name for name in folder.names() if SHARD_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name)]
+    for name in ours:
+        folder.delete(name)
+    if ours:
+        folder.delete_if_empty()
 
 
 def _clear_leftovers(folder: Folder) -> list[str]:

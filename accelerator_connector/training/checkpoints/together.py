@@ -48,7 +48,7 @@ class Together:
         problem = first.problem
         if not all(error and error.problem == problem for error in failures):
             others = f" and {len(failed) - 1} more" if failed[1:] else ""
-            problem += f" (on rank {failed[0]}{others})"
+            problem = f"{problem.removesuffix('.')} (on rank {failed[0]}{others})."
         raise CheckpointError(problem, first.fix) from (failure and failure.__cause__)
 
     def on_first(self, step: Callable[[], T]) -> T:

@@ -61,7 +61,12 @@ class Strategy(ABC):
                 raise ConfigurationError(
                     f"The strategy {self.name!r} needs the package {package!r}, which is not installed.", command
                 )
-        _check_gpus_exist(plan)
+        if plan.accelerator == "cuda":
+            _check_gpus_exist(self.devices_used(plan))
+
+    def devices_used(self, plan: Plan) -> tuple[str, ...]:
+        """The devices of this process, and of those that it starts."""
+        return (plan.device,) if plan.launcher == "external" else plan.devices
 
     def claim_device(self, plan: Plan) -> torch.device:
         """Makes this rank's device the current one, so that no other GPU gets a context."""
@@ -101,11 +106,8 @@ class ParallelStrategy(Strategy):
             self.start_method = start_method
 
 
-def _check_gpus_exist(plan: Plan) -> None:
-    if plan.accelerator != "cuda":
-        return
+def _check_gpus_exist(used: Sequence[str]) -> None:
     visible = torch.cuda.device_count()
-    used = (plan.device,) if plan.launcher == "external" else plan.devices
     missing = [device for device in used if (torch.device(device).index or 0) >= visible]
     if missing:
         raise ConfigurationError(

@@ -92,10 +92,12 @@ class Children:
         with self._ending:
             if self.explained is None:
                 culprit = self._processes.get(failure.rank)
-                if culprit and failure.kind in ("raised", "died"):
+                if culprit and failure.kind in ("raised", "died", "left"):
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         status = culprit.wait(_EXIT_SECONDS)
-                        failure = self.failure_of(failure.rank, status) if failure.kind == "died" else failure
+                        failure = (
+                            self.failure_of(failure.rank, status) if status and failure.kind != "raised" else failure
+                        )
                 elif culprit and culprit.poll() is None and failure.kind == "absent" and not failure.details:
                     show_stack_of(culprit.pid)
                 self.kill()

@@ -22,8 +22,8 @@ _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe|[Tt]im
 @dataclass(frozen=True)
 class Failure:
     #: raised: an exception of its own. echo: an exception that another rank's failure may have caused.
-    #: died: gone without a word. absent: stalled, never arrived, or left early.
-    kind: Literal["raised", "echo", "interrupted", "died", "absent"]
+    #: died: gone without a word. left: its program ended. absent: it stalled, or never arrived.
+    kind: Literal["raised", "echo", "interrupted", "died", "left", "absent"]
     rank: int
     summary: str
     details: str = ""
@@ -41,7 +41,7 @@ class Failure:
     def of_exit(cls, rank: int, status: int) -> "Failure":
         """`status` is negative for a signal, as in `subprocess`."""
         if status == 0:
-            return cls("absent", rank, f"rank {rank} came to the end of its program")
+            return cls("left", rank, f"rank {rank} came to the end of its program")
         how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
         return cls("died", rank, f"rank {rank} {how}")
 

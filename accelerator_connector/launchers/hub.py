@@ -173,8 +173,8 @@ class Hub:
         meeting = next((member.meeting for member in self._members if member.meeting), None)
         front = max((member.progress for member in self._members if member.watched and not member.gone), default=[])
         gone = [(member.gone, member) for member in self._members if member.gone]
-        for failure, member in sorted(gone, key=lambda pair: pair[0].kind == "absent"):
-            if failure.kind != "absent" and (needed or meeting or member.watched or member.progress < front):
+        for failure, member in sorted(gone, key=lambda pair: pair[0].kind == "left"):
+            if failure.kind != "left" and (needed or meeting or member.watched or member.progress < front):
                 return failure
             if needed or meeting:
                 where = f"waited for it at {meeting['name']}" if meeting else "still needed it"

@@ -14,7 +14,7 @@ from . import parent, signals
 from .failures import say, signal_name
 from .link import Progress
 from .membership import Membership
-from .variables import rank_variables, setting, sharing_cores
+from .variables import rank_variables, setting, share_cores, sharing_cores
 
 
 class Job:
@@ -59,6 +59,12 @@ class Job:
             if stoppable and self._handlers is None:
                 stack.enter_context(self._taking_stop_requests())
             yield
+
+    def watch_until_exit(self) -> None:
+        """For a loop that has no block around it. The variables are left alone, and signals keep their meaning."""
+        if self._membership:
+            share_cores(self.plan)
+            self._membership.watch_until_exit()
 
     def mark(self) -> None:
         """All ranks mark equally often, so the one with the fewest marks is the one that stalled."""

@@ -163,7 +163,7 @@ class Link:
                     self._interrupted_at = time.monotonic()
                 messages = self._wire.receive() if self._wire in ready else []
         self._wire.close()
-        if self._hub_left is None or self._hub_left.kind != "absent":
+        if self._hub_left is None or self._hub_left.kind != "left":
             self._fail(self._hub_left or Failure.of_silence(0))
         with self._changed:
             self._closed = True

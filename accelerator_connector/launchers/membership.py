@@ -41,6 +41,9 @@ class Membership:
         self._left_watch = threading.Event()
         self._reported = False
         self._left = False
+        self._in_block = False
+        self._held = False
+        self._until_exit = contextlib.ExitStack()
         link.on_failure = self._on_failure
         link.children = children
         link.start()
@@ -62,7 +65,7 @@ class Membership:
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
         link, progress = self.link, self.link.progress
-        if progress.watched:
+        if self._in_block:
             yield
             return
         if link.failure:
@@ -70,10 +73,9 @@ class Membership:
         with (
             signals.handling([_INTERRUPT], self._raise_failure) as handled,
             signals.copied_to(link.signal_socket.fileno()),
-            printing_stack_on_request(),
+            contextlib.nullcontext() if self._held else printing_stack_on_request(),
         ):
-            self._left_watch.clear()
-            self._reported = False
+            self._in_block, self._reported = True, False
             progress.watched, progress.thread = True, threading.get_ident()
             link.beat()
             try:
@@ -87,17 +89,34 @@ class Membership:
                     raise cause from None
                 raise
             finally:
-                progress.watched = False
-                self._left_watch.set()
+                self._in_block, progress.watched = False, self._held
+                if link.failure:
+                    self._left_watch.set()
                 link.beat()
         if link.failure:
             raise self._error(link.failure)
 
+    def watch_until_exit(self) -> None:
+        if not self._held:
+            self._held = self.link.progress.watched = True
+            self._until_exit.enter_context(signals.copied_to(self.link.signal_socket.fileno()))
+            self._until_exit.enter_context(printing_stack_on_request())
+            self.link.beat()
+
     def leave(self) -> None:
-        """At exit."""
-        if not self._left:
-            self._left, error = True, uncaught_error()
-            self.link.leave(Failure.of(self.link.rank, error) if error else None)
+        """At exit. An uncaught exception has been printed by now, so its cause is said after it."""
+        if self._left:
+            return
+        self._left, link, error = True, self.link, uncaught_error()
+        own = Failure.of(link.rank, error) if error else None
+        self._reported = own is None or own.kind != "echo"
+        if self._held and own and own.kind == "echo" and not isinstance(error, RankError):
+            first = link.failure or link.report(own) or own
+            if not (self._quiet or self.children):
+                say(str(first))
+        self._left_watch.set()
+        self._until_exit.close()
+        link.leave(own)
 
     def _cause_of(self, error: BaseException) -> BaseException | None:
         """The error to raise in place of this one, if that is only the echo of another rank's failure."""

@@ -177,9 +177,11 @@ def _at_exit() -> None:
     except KeyboardInterrupt:
         abandon(130)
     if error:
-        script.children.kill()
+        own = Failure.of(script.children.plan.global_rank, error)
+        cause = (link and link.failure) or (late and script.children.failure_of(*late))
+        first = script.children.explain(cause if cause and own.kind == "echo" else own)
         if not isinstance(error, RankError | ConfigurationError | KeyboardInterrupt):
-            say(Failure.of(script.children.plan.global_rank, error).summary)
+            say(first.summary if first == own else str(first))
     elif late and script.children.explained is None:
         rank, status = late
         failure = script.children.explain((link and link.failure) or script.children.failure_of(rank, status))

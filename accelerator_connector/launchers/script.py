@@ -54,7 +54,6 @@ class Program:
             return exit_status(request)
         except BaseException as error:
             error.__traceback__ = _without_our_frames(error.__traceback__)
-            sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
             sys.excepthook(type(error), error, error.__traceback__)
             report(error)
             return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1

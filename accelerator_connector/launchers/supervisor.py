@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 #: Seconds that the ranks get to leave by themselves once one has failed.
 _GRACE = 1.0
+#: After Ctrl-C they may clean up, and after an echo its cause has yet to be found.
+_LONGER_GRACE = {"interrupted": 2.0, "echo": 3.5}
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ class _Watch:
         elif not any(trouble.kind == "interrupted" for trouble in self._troubles):
             # A terminal has sent it to the ranks too, and a second one would cut their clean-up short.
             self._interrupt_at = time.monotonic() + 2 * TICK
-            self._note(Failure("interrupted", self._ranks[0].number, "the job was interrupted (SIGINT)"), 2 * _GRACE)
+            self._note(Failure("interrupted", self._ranks[0].number, "the job was interrupted (SIGINT)"))
 
     def _pass_on(self, number: int) -> None:
         for rank in self._ranks:
@@ -167,9 +169,9 @@ class _Watch:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(rank.pid, number)
 
-    def _note(self, trouble: Failure, grace: float = _GRACE) -> None:
-        if not self._troubles:
-            self._deadline = min(self._deadline, time.monotonic() + grace)
+    def _note(self, trouble: Failure) -> None:
+        if not any(earlier.kind == "interrupted" for earlier in self._troubles):
+            self._deadline = min(self._deadline, time.monotonic() + _LONGER_GRACE.get(trouble.kind, _GRACE))
         self._troubles.append(trouble)
 
     def _listen(self, seconds: float) -> bool:
@@ -218,14 +220,14 @@ class _Watch:
         if isinstance(elsewhere, ConfigurationError):
             refusal = cloudpickle.dumps(elsewhere)
         status = 130 if failure.kind == "interrupted" else shell_status(culprit.status or 1) if culprit else 1
-        return Outcome(1 if failure.kind == "absent" else status, failure=failure, refusal=refusal)
+        return Outcome(1 if failure.kind in ("absent", "left") else status, failure=failure, refusal=refusal)
 
     def _first_failure(self, elsewhere: BaseException | None) -> Failure:
         """The hub's word counts most, but this process knows how its own ranks ended."""
         verdict: Failure | None = next((r.said["verdict"][0] for r in self._ranks if "verdict" in r.said), None)
         if verdict:
-            own = [t for t in self._troubles if (t.rank, t.kind) == (verdict.rank, verdict.kind) != (t.rank, "absent")]
-            return own[0] if own else verdict
+            own = [trouble for trouble in self._troubles if trouble.rank == verdict.rank and trouble.kind != "left"]
+            return own[0] if own and verdict.kind in ("died", "left", own[0].kind) else verdict
         first = min(self._troubles, key=lambda trouble: trouble.kind == "echo", default=None)
         if first and (first.kind != "echo" or not elsewhere):
             return first

@@ -105,6 +105,8 @@ def disown_inheritance() -> None:
 
 
 def report(error: BaseException) -> None:
+    """Tell the supervisor, and this rank's exit handlers, of the exception that ends it."""
+    sys.last_value = error
     refusal = None
     if isinstance(error, ConfigurationError):
         with contextlib.suppress(Exception):

@@ -81,21 +81,29 @@ def thread_variables(plan: Plan) -> dict[str, str]:
     return {} if share is None else {"OMP_NUM_THREADS": str(share)}
 
 
-@contextlib.contextmanager
-def sharing_cores(plan: Plan) -> Iterator[None]:
+def share_cores(plan: Plan) -> None:
     """The same default for a rank whose torch is already loaded."""
     import torch
 
-    share, before = _share_of_cores(plan), torch.get_num_threads()
+    share = _share_of_cores(plan)
     # A launcher that binds each rank to cores of its own has shared them out already.
-    if share is None or share >= before or (plan.launcher == "external" and _usable_cpus() < (os.cpu_count() or 1)):
-        yield
-        return
-    torch.set_num_threads(share)
+    bound = plan.launcher == "external" and _usable_cpus() < (os.cpu_count() or 1)
+    if share and share < torch.get_num_threads() and not bound:
+        torch.set_num_threads(share)
+
+
+@contextlib.contextmanager
+def sharing_cores(plan: Plan) -> Iterator[None]:
+    import torch
+
+    before = torch.get_num_threads()
+    share_cores(plan)
+    changed = torch.get_num_threads() != before
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        if changed:
+            torch.set_num_threads(before)
 
 
 def _usable_cpus() -> int:

@@ -1,0 +1,65 @@
+# Each target builds the environment that it needs. PYTEST_ARGS is passed on to pytest.
+PYTHON ?= python3
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/accelerator-connector
+INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+BIN = .venv/bin
+BACKENDS = .venv-backends/bin
+
+.PHONY: demo test test-slow test-backends test-cluster lint bench soak clean
+
+demo: .venv/.demo
+	$(BIN)/python examples/digits.py --strategy ddp_sharded --accelerator cpu --devices 2
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -m "not slow and not cluster" $(PYTEST_ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest -m "slow and not backend and not cluster" --fail-on-skip $(PYTEST_ARGS)
+
+test-backends: .venv-backends/.installed
+	$(BACKENDS)/python -m pytest -m backend --ignore-glob "*/test_xla*.py" --fail-on-skip $(PYTEST_ARGS)
+	scripts/make-xla-env.sh "$(CACHE)/xla"
+	"$(CACHE)/xla/bin/python" -m pytest tests/strategies/test_xla*.py --fail-on-skip $(PYTEST_ARGS)
+
+# As root, after `apt-get install slurm-wlm munge iproute2 openmpi-bin mpich`.
+test-cluster: .venv/.dev
+	$(BIN)/python -m pytest -m "cluster and not backend" --fail-on-skip $(PYTEST_ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(BENCH_ARGS)
+
+soak: .venv/.demo
+	$(BIN)/python benchmarks/soak.py
+
+clean:
+	rm -rf .venv .venv-backends .venv-bench dist
+
+.PRECIOUS: %/pyvenv.cfg
+%/pyvenv.cfg:
+	$(PYTHON) -m venv $*
+
+.venv/.demo: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(BIN)/python $(INSTALL) --editable . scikit-learn
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(BIN)/python $(INSTALL) --editable ".[dev]"
+	touch $@
+
+# DeepSpeed and Horovod build against the installed torch, so they come after it.
+.venv-backends/.installed: pyproject.toml constraints.txt | .venv-backends/pyvenv.cfg
+	$(BACKENDS)/python $(INSTALL) --editable ".[dev]" wheel
+	$(BACKENDS)/python $(INSTALL) --no-build-isolation deepspeed
+	scripts/build-horovod.sh $(BACKENDS)/python "$(CACHE)"
+	touch $@
+
+.venv-bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-bench/pyvenv.cfg
+	.venv-bench/bin/python $(INSTALL) --editable . wheel --requirement benchmarks/requirements.txt
+	.venv-bench/bin/python $(INSTALL) --no-build-isolation deepspeed
+	touch $@

@@ -234,7 +234,8 @@ class Engine:
         for key, live in self.module.state_dict(keep_vars=True).items():
             name = own_name(key)
             if name in self.names.shapes and id(live) in held:
-                live.copy_(self.read_like(live, stored[name]))
+                saved = stored[name]  # sparse tensors come already read
+                live.copy_(self.read_like(live, saved) if isinstance(saved, Stored) else saved)
             elif name in self.names.shapes:
                 derived[key] = read_whole(stored[name])
         if derived:

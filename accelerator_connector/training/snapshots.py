@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from ..errors import CheckpointError, did_you_mean
 from ..strategies.engine import Engine
 from ..strategies.pieces import read_whole
+from .checkpoints.metadata import ties_key
 from .checkpoints.state import check_optimizer, checked_weights, load_optimizer, optimizer_entry
 
 
@@ -19,7 +20,7 @@ def to_tree(state: Mapping[str, Any], engines: Sequence[Engine], path: object) -
     for key, value in state.items():
         engine = _engine_behind(value, engines)
         if engine is not None and isinstance(value, nn.Module):
-            tree[key], extras[_ties_key(key)] = engine.weights(), engine.names.tied
+            tree[key], extras[ties_key(key)] = engine.weights(), engine.names.tied
         elif engine is not None:
             tree[key], extras["scaler"] = optimizer_entry(engine), engine.scaler_state()
         else:
@@ -43,9 +44,9 @@ def from_tree(
             )
         engine = _engine_behind(value, engines)
         if engine is not None and isinstance(value, nn.Module):
-            weights = checked_weights(engine, tree[key], tree.get(_ties_key(key), {}), path)
+            weights = checked_weights(engine, tree[key], tree.get(ties_key(key), {}), path)
             loads.append(partial(engine.load_weights, weights))
-            used.add(_ties_key(key))
+            used.add(ties_key(key))
         elif engine is not None:
             check_optimizer(engine, tree[key], path)
             loads.append(partial(load_optimizer, engine, tree[key]))
@@ -68,10 +69,6 @@ def _engine_behind(value: object, engines: Sequence[Engine]) -> Engine | None:
         return None
     prepared = vars(value).get("_engine")
     return next((one for one in engines if one is prepared or value is one.module or value is one.optimizer), None)
-
-
-def _ties_key(key: str) -> str:
-    return "tied" if key == "model" else f"{key}.tied"
 
 
 def _is_optimizer(entry: object) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from itertools import zip_longest
 from typing import Any
 
+from torch import Tensor
+
 from ...errors import CheckpointError
 from ...strategies.engine import Engine
 from ...strategies.pieces import Stored, read_whole
@@ -29,9 +31,9 @@ def checked_weights(
     saved = {**weights, **{alias: weights[name] for alias, name in tied.items() if name in weights}}
     shapes = engine.names.shapes
     misshapen = [
-        f"{name} is {saved[name].shape} there and {shape} here"
+        f"{name} is {tuple(saved[name].shape)} there and {shape} here"
         for name, shape in shapes.items()
-        if shape is not None and isinstance(saved.get(name), Stored) and saved[name].shape != shape
+        if shape is not None and isinstance(saved.get(name), (Stored, Tensor)) and tuple(saved[name].shape) != shape
     ]
     findings = {
         "it lacks": [name for name in shapes if name not in saved],

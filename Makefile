@@ -56,7 +56,7 @@ clean:
 .venv-backends/.installed: pyproject.toml constraints.txt | .venv-backends/pyvenv.cfg
 	$(BACKENDS)/python $(INSTALL) --editable ".[dev]" wheel
 	$(BACKENDS)/python $(INSTALL) --no-build-isolation deepspeed
-	scripts/build-horovod.sh $(BACKENDS)/python "$(CACHE)"
+	HOROVOD_QUICK_BUILD=1 scripts/build-horovod.sh $(BACKENDS)/python "$(CACHE)"
 	touch $@
 
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-bench/pyvenv.cfg

@@ -14,7 +14,7 @@ from .reference import CASES
 Trial = Callable[[Mapping[str, Any]], float]
 TOLERANCE = 1e-5
 # Under these, one group of ranks serves all trials. The other launchers start ranks for each.
-_SHARED_RANKS = ("subprocess", "spawn", "fork")
+_SHARED_RANKS = ("subprocess", "spawn", "fork", "xla")
 _ONE_DEVICE = {"strategy": "single_device", "accelerator": "cpu", "devices": 1, "environment": "local"}
 
 

@@ -1,6 +1,7 @@
 """Gives memory and first values to a model that was built on the meta device."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ConfigurationError
+
+Surround = Callable[[], AbstractContextManager[None]]
 
 
 def is_on_meta(module: nn.Module) -> bool:
@@ -19,26 +22,32 @@ def materialize(module: nn.Module) -> None:
         pass
 
 
-def materialize_in_turn(module: nn.Module) -> Iterator[nn.Module]:
+def materialize_in_turn(module: nn.Module, surround: Surround = nullcontext) -> Iterator[nn.Module]:
     """Initialises each submodule on the CPU and yields it, children first, so that a caller can shard as it goes.
 
     That is the order in which constructors draw their random numbers, so a seed gives the same weights
     under every strategy. Tensors keep their identity: ties and optimizers stay valid.
+    Initialisers run inside `surround()`.
     """
-    return _walk(module, "", None, {})
+    return _walk(module, "", None, {}, surround)
 
 
 def _walk(
-    module: nn.Module, path: str, model_initialiser: Callable[[nn.Module], None] | None, blank: dict[int, bool]
+    module: nn.Module,
+    path: str,
+    model_initialiser: Callable[[nn.Module], None] | None,
+    blank: dict[int, bool],
+    surround: Surround,
 ) -> Iterator[nn.Module]:
     # Hugging Face models initialise their submodules from the top.
     model_initialiser = getattr(module, "_init_weights", model_initialiser)
     blank[id(module)] = is_on_meta(module)
     for name, child in module.named_children():
         if id(child) not in blank:
-            yield from _walk(child, f"{path}{name}.", model_initialiser, blank)
+            yield from _walk(child, f"{path}{name}.", model_initialiser, blank, surround)
     if blank[id(module)]:
-        _initialise(module, path, model_initialiser)
+        with surround():
+            _initialise(module, path, model_initialiser)
     yield module
 
 

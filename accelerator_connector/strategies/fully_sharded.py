@@ -1,5 +1,0 @@
-from .base import ParallelStrategy
-
-
-class DDPFullyShardedStrategy(ParallelStrategy):
-    family = name = "ddp_fully_sharded"

@@ -1,0 +1,39 @@
+"""torch's FSDP2: each rank holds its share of the parameters, gradients and optimizer state."""
+
+from typing import Any, ClassVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ...errors import ConfigurationError
+from ...selection.plan import Plan
+from ..base import ParallelStrategy
+from ..engine import Engine, Site
+from .options import Options
+
+
+class DDPFullyShardedStrategy(ParallelStrategy):
+    """Keyword options: `auto_wrap_policy`, `activation_checkpointing`, `hybrid`, `cpu_offload` and
+    `reshard_after_forward`."""
+
+    family = name = "ddp_fully_sharded"
+    option_names: ClassVar = frozenset(Options.__dataclass_fields__)
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        Options(**self.options)
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        size = Options(**self.options).ranks_a_replica
+        if size is not None and plan.world_size % size:
+            fitting = [str(count) for count in range(1, plan.world_size + 1) if plan.world_size % count == 0]
+            raise ConfigurationError(
+                f"hybrid={size} shards over groups of {size} ranks, and {plan.world_size} rank(s) do not divide so.",
+                f"Set hybrid to one of {', '.join(fitting)}, or to True for one group on each node.",
+            )
+
+    def setup(self, module: nn.Module, optimizer: Optimizer | None, site: Site) -> Engine:
+        from .engine import FullyShardedEngine
+
+        return FullyShardedEngine(module, optimizer, site, Options(**self.options))

@@ -1,0 +1,225 @@
+"""Trains a `ShardedModel`. Its parameters, gradients and optimizer state are DTensors."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from ...errors import ConfigurationError
+from ..absent import is_absent, reduce_gradients
+from ..engine import Engine, Site, norm_over_shards
+from ..naming import repoint
+from ..pieces import Piece, Stored, map_leaves
+from . import shards
+from .blocks import select
+from .model import ShardedModel
+from .options import Options
+from .order import CallOrder
+from .recompute import Recomputed
+
+
+class FullyShardedEngine(Engine):
+    trains_in_lockstep = evaluates_in_lockstep = True
+    optimizer_is_whole = False
+
+    def __init__(self, module: nn.Module, optimizer: Optimizer | None, site: Site, options: Options) -> None:
+        super().__init__(module, optimizer, site)
+        self._options = options
+        self._model = model = ShardedModel(module, site, options)
+        recomputed = self._to_recompute()
+        self.sync_batchnorm()
+        model.shard()
+        self.adopt_parameters()
+        self._order = CallOrder(module, model.blocks, site.collectives)
+        self._syncing, self._in_call = True, False
+        self._attached: list[Any] = [
+            self._order,
+            *map(Recomputed, recomputed),
+            module.register_forward_pre_hook(self._before_direct_call, prepend=True),
+            module.register_forward_hook(self._after_direct_call),
+        ]
+
+    def _to_recompute(self) -> list[nn.Module]:
+        policy = self._options.activation_checkpointing
+        if not isinstance(policy, bool):
+            return select(self.module, "activation_checkpointing", policy)
+        if policy and not self._model.blocks:
+            raise ConfigurationError(
+                f"activation_checkpointing=True, but {type(self.module).__name__} has no blocks to recompute.",
+                "Name the classes to recompute: activation_checkpointing={Block}.",
+            )
+        return self._model.blocks if policy else []
+
+    def adopt_parameters(self) -> None:
+        if self.optimizer is None:
+            return
+        repoint(self.optimizer, self.module, self.names)
+        if state := self.optimizer.state:
+            for group in self.optimizer.param_groups:
+                for live in filter(state.__contains__, group["params"]):
+                    state[live] = map_leaves(state[live], Tensor, partial(self._state_like, live, group))
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
+
+    def _state_like(self, live: Tensor, group: dict[str, Any], value: Tensor) -> Tensor:
+        if value.is_meta:  # Adagrad makes its state when it is built
+            return torch.full_like(live, group.get("initial_accumulator_value", 0))
+        value = shards.whole(value, self.site.collectives)
+        return self.read_like(live, Stored(tuple(value.shape), value.dtype, shards.reader(value)))
+
+    # Forward and backward.
+
+    def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._order.begin(method)
+        self._in_call = True
+        try:
+            output = self._model.root.module(method, *args, **kwargs)
+        except RuntimeError as failure:
+            if "DTensor" in str(failure):
+                raise _used_outside_its_block() from failure
+            raise
+        finally:
+            self._in_call = False
+        self._order.end()
+        if not torch.is_grad_enabled():
+            self._model.reshard()  # between calls, `module.parameters()` are the ones that train
+        return output
+
+    def _before_direct_call(self, *_: Any) -> None:
+        """Lets a hook call the model, as in `self(noise)`."""
+        if not self._in_call:
+            self._model.root.enter()
+
+    def _after_direct_call(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        if not self._in_call:
+            output = self._model.root.leave(output)
+            self._model.reshard()
+        return output
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before = self._syncing
+        self._sync(False)
+        try:
+            yield
+        finally:
+            self._sync(before)
+
+    def _sync(self, enabled: bool) -> None:
+        # Gradients that wait for the last batch would be whole on every rank, so within a replica they do not wait.
+        self._syncing = enabled
+        for unit in self._model.units:
+            unit.module.set_requires_gradient_sync(enabled or self._options.reshard_after_forward, recurse=False)
+            unit.module.set_requires_all_reduce(enabled, recurse=False)
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        if isinstance(loss, DTensor):
+            raise _used_outside_its_block()
+        super().backward(loss, **options)
+
+    def finish_backward(self) -> None:
+        self._model.root.finish_backward()
+        if self._syncing:
+            collectives = self.site.collectives
+            reduce_gradients(self._model.replicated, lambda flat: collectives.all_reduce(flat).div_(collectives.size))
+
+    # The step.
+
+    def settle_gradients(self, factor: float) -> None:
+        for parameter in self._model.missed:
+            if parameter.grad is not None and is_absent(shards.local(parameter.grad)):
+                parameter.grad = None
+        self._model.missed.clear()
+        super().settle_gradients(factor)
+
+    def gradients(self) -> list[Tensor]:
+        # Shards come first: when they are offloaded, a factor on their device suits all.
+        every = sorted(super().gradients(), key=lambda gradient: not isinstance(gradient, DTensor))
+        return [shards.local(gradient) for gradient in every]
+
+    def gradient_norm(self, order: float) -> Tensor:
+        coordinate = self._model.mesh.get_coordinate()
+        assert coordinate is not None
+        # Each value counts once: a shard in the first replica, and a whole parameter on that replica's first rank.
+        counted = [
+            shards.local(gradient)
+            for gradient in super().gradients()
+            if not any(coordinate[:-1] if isinstance(gradient, DTensor) else coordinate)
+        ]
+        local = nn.utils.get_total_norm([gradient for gradient in counted if gradient.numel()], order)
+        return norm_over_shards(local.to(self.site.device, torch.float64), order, self.site.collectives).float()
+
+    def update_weights(self) -> None:
+        self._model.reshard()  # a gathered copy would outlive the update
+        with implicit_replication() if self._model.replicated else nullcontext():
+            super().update_weights()
+
+    def share_buffers(self) -> None:
+        self._order.compare()
+        super().share_buffers()
+
+    # State.
+
+    def piece_of(self, tensor: Tensor) -> Piece | Tensor:
+        if isinstance(tensor, DTensor) and shards.is_dealt_by_rows(tensor):
+            return shards.piece(tensor)
+        return shards.whole(tensor, self.site.collectives).detach()
+
+    def weights(self) -> dict[str, Any]:
+        if self._attached:
+            self._order.compare()
+        self._model.reshard()
+        return super().weights()
+
+    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+        self._model.reshard()
+        return super().optimizer_state()
+
+    def read_like(self, live: Tensor, stored: Stored) -> Tensor:
+        if isinstance(live, DTensor) and stored.shape == tuple(live.shape):
+            return shards.sharded_like(live, stored.dtype, stored.read)
+        return stored.whole()
+
+    def load_weights(self, stored: Mapping[str, Any]) -> None:
+        self._model.reshard()
+        super().load_weights(stored)
+
+    def load_optimizer_state(self, stored: Mapping[str, Mapping[str, Any]]) -> None:
+        self._model.reshard()
+        super().load_optimizer_state(stored)
+
+    # The end.
+
+    def release(self, keep_shards: bool) -> bool:
+        self.share_buffers()
+        self.abandon()
+        if not keep_shards:
+            self._make_whole()
+        return keep_shards
+
+    def abandon(self) -> None:
+        while self._attached:
+            self._attached.pop().remove()
+        self._model.unwrap()
+        super().abandon()
+        if self.site.collectives.size == 1:
+            self._make_whole()
+
+    def _make_whole(self) -> None:
+        self._model.make_whole(self._home)
+        self.module.to(self._home)
+        if self.optimizer is not None:
+            repoint(self.optimizer, self.module, self.names)
+
+
+def _used_outside_its_block() -> ConfigurationError:
+    return ConfigurationError(
+        "The step used a sharded weight outside a call of the block that holds it. "
+        "FSDP gathers a block only for `block(...)`, not for `block.forward(...)` or `block.weight`.",
+        "Call the block, or give DDPFullyShardedStrategy an auto_wrap_policy that leaves it out; () names no block.",
+    )

@@ -1,0 +1,38 @@
+"""The strategy's options, checked when it is built."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import ConfigurationError
+from .blocks import selector
+
+
+@dataclass(frozen=True)
+class Options:
+    #: The modules that are gathered one at a time. None finds the model's blocks.
+    auto_wrap_policy: Any = None
+    #: True for the blocks, or a policy of its own.
+    activation_checkpointing: Any = False
+    #: True shards within each node and replicates across nodes. A number is the ranks that share one replica.
+    hybrid: bool | int = False
+    cpu_offload: bool = False
+    #: False keeps whole weights from forward to backward, and whole gradients while they accumulate.
+    reshard_after_forward: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("cpu_offload", "reshard_after_forward"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigurationError(f"{name}={value!r} is not a truth value.", "Use True or False.")
+        if not isinstance(self.hybrid, int) or (self.hybrid is not False and self.hybrid < 1):
+            raise ConfigurationError(
+                f"hybrid={self.hybrid!r} is neither a truth value nor a number of ranks.",
+                "Use True to shard within each node, or the number of ranks that share one copy of the model.",
+            )
+        if self.auto_wrap_policy is not None:
+            selector("auto_wrap_policy", self.auto_wrap_policy)
+        if not isinstance(self.activation_checkpointing, bool):
+            selector("activation_checkpointing", self.activation_checkpointing)
+
+    @property
+    def ranks_a_replica(self) -> int | None:
+        return None if isinstance(self.hybrid, bool) else self.hybrid

@@ -1,0 +1,61 @@
+"""Notices ranks that call different blocks. FSDP would join shards of different weights, with no error."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import ConfigurationError
+from ..collectives import Collectives
+
+_END = -1
+_FIX = (
+    "Every rank must call the same blocks in the same order. Give DDPFullyShardedStrategy an auto_wrap_policy that "
+    "names only modules which always run, such as the layer that holds the experts, or () for none."
+)
+
+
+class CallOrder:
+    """The first call of each kind is compared block by block. Later ones add no collective until `compare`."""
+
+    def __init__(self, model: nn.Module, blocks: list[nn.Module], collectives: Collectives) -> None:
+        paths = {layer: path for path, layer in model.named_modules()}
+        self._labels = {_END: "no further block", **{at: repr(paths[block]) for at, block in enumerate(blocks)}}
+        self._collectives = collectives
+        self._kinds_seen: set[tuple[str, bool]] = set()
+        self._is_first = False
+        self._digest = 0
+        self._hooks = [
+            block.register_forward_pre_hook(partial(self._reach, at), prepend=True) for at, block in enumerate(blocks)
+        ]
+
+    def begin(self, method: str) -> None:
+        kind = (method, torch.is_grad_enabled())
+        self._is_first = kind not in self._kinds_seen
+        self._kinds_seen.add(kind)
+
+    def end(self) -> None:
+        self._reach(_END)
+        self._is_first = False
+
+    def compare(self) -> None:
+        """Called on every rank, before weights are evaluated, saved or handed back."""
+        digests = self._collectives.all_gather(torch.tensor(self._digest)).tolist()
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise ConfigurationError(
+                f"Rank {others[0]} has called other blocks of the model than rank 0, so the weights are wrong.", _FIX
+            )
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _reach(self, block: int, *_: Any) -> None:
+        self._digest = hash((self._digest, block))
+        if self._is_first:
+            reached = self._collectives.all_gather(torch.tensor(block)).tolist()
+            if others := [rank for rank, other in enumerate(reached) if other != reached[0]]:
+                first, other = self._labels[reached[0]], self._labels[reached[others[0]]]
+                raise ConfigurationError(f"Rank 0 calls {first} where rank {others[0]} calls {other}.", _FIX)

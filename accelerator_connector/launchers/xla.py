@@ -1,0 +1,86 @@
+"""Gives a rank its XLA device. A rank is a process with one chip, so our supervisor can start and end it like any.
+
+`torch_xla.launch` sets its processes up in the same way, but does not end the others when one of them raises.
+"""
+
+import sys
+
+import torch
+
+from ..errors import ConfigurationError
+from ..selection.plan import Plan
+
+
+def refuse_held_chips() -> None:
+    """Before ranks start: a TPU belongs to the first process that uses it, until that one ends."""
+    if "torch_xla" in sys.modules and _runtime_has_started() and not devices_are_cpus():
+        raise ConfigurationError(
+            "This process has already used the TPU, so the ranks that it would start cannot have it.",
+            "Restart, and leave the model on the CPU and torch_xla's devices untouched until the ranks run. "
+            "Do not wrap the script in torch_xla.launch. Or go on in this process with devices=1.",
+            {"devices": 1},
+        )
+
+
+def devices_are_cpus() -> bool:
+    from torch_xla import runtime
+
+    return bool(runtime.device_type() == "CPU")
+
+
+def claim_device(plan: Plan) -> torch.device:
+    """Makes this rank's device XLA's current one."""
+    import torch_xla
+    from torch_xla import runtime
+    from torch_xla.core import xla_model
+
+    if runtime.is_spmd():
+        raise ConfigurationError(
+            f"XLA's SPMD mode is on, where one process drives every device, but {plan.strategy!r} gives each its own.",
+            "Leave out torch_xla.runtime.use_spmd(), and unset XLA_USE_SPMD.",
+        )
+    if plan.world_size > 1 and not devices_are_cpus():
+        return _claim_chip(plan)
+    index, count = torch.device(plan.device).index or 0, torch_xla.device_count()
+    if index >= count:
+        raise ConfigurationError(
+            f"The plan uses {plan.device}, but XLA shows {count} {runtime.device_type()} device(s).",
+            "Name a device that exists. CPU_NUM_DEVICES counts only if it is set before XLA's first use.",
+        )
+    device = torch.device(torch_xla.device(index))
+    if plan.world_size > 1:  # So that XLA's own world size is what it would be on a TPU.
+        xla_model.set_replication(device, xla_model.get_xla_supported_devices())
+    return device
+
+
+def _claim_chip(plan: Plan) -> torch.device:
+    import torch_xla
+    from torch_xla import runtime
+    from torch_xla._internal import pjrt, tpu
+
+    chips, ranks = tpu.num_available_chips(), plan.local_world_size or 1
+    if ranks > chips:
+        raise ConfigurationError(
+            f"This node has {ranks} ranks and {chips} TPU chip(s), and each rank needs a chip of its own. "
+            "The two cores of a v2 or v3 chip cannot be given to two processes.",
+            "Use devices=1, or a TPU of v4 or later.",
+            {"devices": 1},
+        )
+    if not _runtime_has_started():
+        pjrt.initialize_multiprocess(plan.local_rank, ranks)
+    # Otherwise the gradients would be averaged over other devices than the ranks', with no error.
+    replicas, mine = runtime.world_size(), runtime.addressable_device_count()
+    if (replicas, mine) != (plan.world_size, 1):
+        raise ConfigurationError(
+            f"XLA has {replicas} replica(s) and gives this process {mine} device(s), "
+            f"but the plan has {plan.world_size} ranks with one device each.",
+            "Use the whole slice: set num_nodes to its number of hosts, and give each NODE_RANK and MASTER_ADDR. "
+            "Touch no XLA device before the ranks are launched.",
+        )
+    return torch.device(torch_xla.device())
+
+
+def _runtime_has_started() -> bool:
+    import torch_xla
+
+    return bool(torch_xla._XLAC._xla_runtime_is_initialized())

@@ -1,0 +1,52 @@
+"""Everything that XLA's ranks exchange beside gradients. On the device, each new shape would cost a compilation."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..launchers.job import Job
+from .collectives import Collectives, Reduction
+
+# The job's watch names the rank that stalled, and must get there before gloo's own time-out.
+_EXTRA_SECONDS = 2
+
+
+class HostCollectives(Collectives):
+    """A gloo group of its own, since a default group that the user made for XLA takes no CPU tensors."""
+
+    def __init__(self, job: Job) -> None:
+        self.rank, self.size = job.plan.global_rank, job.plan.world_size
+        # A store outlives its groups, and each group needs keys of its own.
+        generation = job.store.add(f"host groups made by rank {self.rank}", 1)
+        store = dist.PrefixStore(f"host group {generation}", job.store)
+        timeout = timedelta(seconds=job.plan.timeout + _EXTRA_SECONDS)
+        self._group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+
+    def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
+        result = _on_host(tensor).clone()
+        self._group.allreduce(result, getattr(dist.ReduceOp, reduction.upper())).wait()
+        return result.to(tensor.device)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        rows = torch.empty((self.size, *tensor.shape), dtype=tensor.dtype)
+        self._group.allgather([_as_bytes(row) for row in rows], _as_bytes(_on_host(tensor))).wait()
+        return rows.to(tensor.device)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        sending = self.rank == source
+        carrier = _on_host(tensor) if sending else torch.empty(tensor.shape, dtype=tensor.dtype)
+        self._group.broadcast(_as_bytes(carrier), source).wait()
+        if not sending:
+            with torch.no_grad():
+                tensor.copy_(carrier)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().contiguous()
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """gloo does not know every type."""
+    return tensor.view(-1).view(torch.uint8)

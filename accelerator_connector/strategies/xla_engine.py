@@ -1,0 +1,192 @@
+"""Training on lazy tensors. Operations only build a graph; this engine decides where each graph ends and runs.
+
+The same cuts in every step give the same graphs, which XLA compiles once. Nothing here waits for the device.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+import torch_xla
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch_xla.core import xla_model
+
+from ..errors import ConfigurationError
+from .collectives import Collectives
+from .engine import Engine, Site, refuse_sharded
+from .meta import materialize
+from .naming import named_parameters
+from .pieces import Piece
+
+Average = Callable[[list[Tensor], Collectives], list[Tensor]]
+
+
+def run_graph() -> None:
+    """Starts what has been traced so far, without waiting for it."""
+    # A sync reseeds XLA's generator, so a checkpoint or a validation would change the dropout that follows it.
+    seed = xla_model.get_rng_state()
+    torch_xla.sync()
+    xla_model.set_rng_state(seed)
+
+
+def average_on_devices(gradients: list[Tensor], collectives: Collectives) -> list[Tensor]:
+    # Reducing a list works in place, and is silently lost on a gradient that was accumulated. These tensors are new.
+    shares = [gradient / collectives.size for gradient in gradients]
+    xla_model.all_reduce(xla_model.REDUCE_SUM, shares)
+    return shares
+
+
+def average_on_host(gradients: list[Tensor], collectives: Collectives) -> list[Tensor]:
+    """For XLA's CPU devices, which have no link between processes."""
+    fetched = [gradient.cpu() for gradient in gradients]
+    total = collectives.all_reduce(torch.cat([gradient.flatten() for gradient in fetched]) / collectives.size)
+    parts = total.split([gradient.numel() for gradient in fetched])
+    return [part.view(like.shape).to(like.dtype).to(like.device) for part, like in zip(parts, gradients, strict=True)]
+
+
+class XLAEngine(Engine):
+    def __init__(
+        self, module: nn.Module, optimizer: Optimizer | None, site: Site, average: Average, options: Mapping[str, Any]
+    ) -> None:
+        super().__init__(module, optimizer, site)
+        self._average = average
+        self._finds_unused = bool(options.get("find_unused_parameters"))
+        self._syncing = True
+        self._backward_is_pending = False
+        #: Which of the optimizer's parameters were trainable when the ranks last agreed, and which had gradients.
+        self._trainable: list[bool] | None = None
+        self._used: list[bool] = []
+        self._pieces_given = 0
+
+    def place_module(self) -> None:
+        refuse_sharded(self.module, self.site.plan.strategy)
+        materialize(self.module)
+        self.site.precision.convert(self.module)
+        for tensor in chain(self.module.parameters(), self.module.buffers()):
+            self.site.collectives.broadcast(tensor)
+        self._move(self.site.device)
+        # torch.manual_seed does not reach XLA's generator.
+        digest = hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=4).digest()
+        xla_model.set_rng_state(int.from_bytes(digest, "big"))
+        run_graph()
+
+    def _move(self, device: torch.device) -> None:
+        """`Module.to` makes a new tensor for each place that holds one, which would untie shared weights."""
+        places = [
+            (holder, name, tensor)
+            for layer in self.module.modules()
+            for holder in (layer._parameters, layer._buffers)
+            for name, tensor in holder.items()
+            if tensor is not None
+        ]
+        self.module.to(device)
+        moved: dict[int, Any] = {}
+        for holder, name, before in places:
+            holder[name] = after = moved.setdefault(id(before), holder[name])
+            vars(after).update(vars(before))
+        self.adopt_parameters()
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        # A backward waits for the step, to share its graph. If another batch comes first, the graph must not grow.
+        if self._backward_is_pending:
+            self._run_graph()
+        output = super().call(method, *args, **kwargs)
+        if not torch.is_grad_enabled():
+            self._run_graph()
+        return output
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def finish_backward(self) -> None:
+        self._backward_is_pending = True
+        if self._syncing and self.site.collectives.size > 1:
+            self._average_gradients()
+
+    def idle(self) -> None:
+        self.finish_backward()
+
+    def _average_gradients(self) -> None:
+        used = self._used_parameters()
+        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in used]
+        # Ranks may differ before this (a short batch, or none) and after it (a hook that reads a value).
+        # The reduction is a graph of its own, so that all of them run the same program, once.
+        self._run_graph()
+        if used:
+            for weight, gradient in zip(used, self._average(gradients, self.site.collectives), strict=True):
+                weight.grad = gradient
+            del gradients
+            self._run_graph()
+
+    def _used_parameters(self) -> list[Tensor]:
+        """Those that have a gradient on any rank. The others must keep none, or momentum and decay would move them."""
+        assert self.optimizer is not None
+        members = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        trainable = [weight.requires_grad for weight in members]
+        mine = [weight.grad is not None for weight in members]
+        if self._finds_unused or trainable != self._trainable:
+            marks = self.site.collectives.all_reduce(torch.tensor(mine, dtype=torch.uint8), "max")
+            self._trainable, self._used = trainable, marks.bool().tolist()
+        if not self._finds_unused and any(mine) and mine != self._used:
+            differing = [weight for weight, here, agreed in zip(members, mine, self._used, strict=True) if here != agreed]
+            raise _changing_use(self.module, differing, self.site.collectives.rank)
+        return [weight for weight, used in zip(members, self._used, strict=True) if used]
+
+    def update_weights(self) -> None:
+        super().update_weights()
+        self._run_graph()
+
+    def _run_graph(self) -> None:
+        self._backward_is_pending = False
+        run_graph()
+
+    def weights(self) -> dict[str, Any]:
+        self._start_saving()
+        return super().weights()
+
+    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+        self._start_saving()
+        return super().optimizer_state()
+
+    def _start_saving(self) -> None:
+        self._run_graph()
+        self._pieces_given = 0
+
+    def piece_of(self, tensor: Tensor) -> Piece | Tensor:
+        """The ranks take turns to copy a whole tensor to the host: slicing on the device would compile for each."""
+        collectives = self.site.collectives
+        self._pieces_given += 1
+        if self._pieces_given % collectives.size == collectives.rank:
+            return Piece.whole(tensor.detach().cpu())
+        return Piece(tuple(tensor.shape), 0, torch.empty(0, dtype=tensor.dtype))
+
+    def load_weights(self, stored: Mapping[str, Any]) -> None:
+        super().load_weights(stored)
+        self._run_graph()
+
+    def release(self, keep_shards: bool) -> bool:
+        self.share_buffers()
+        self.abandon()
+        self._run_graph()
+        self._move(self._home)
+        return False
+
+
+def _changing_use(module: nn.Module, differing: list[Tensor], rank: int) -> ConfigurationError:
+    wanted = {id(weight) for weight in differing}
+    names = [name for name, weight in named_parameters(module).items() if id(weight) in wanted]
+    which = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return ConfigurationError(
+        f"Some parameters get a gradient only in some steps or on some ranks (on rank {rank}: {which}), "
+        "so the ranks would not average the same tensors.",
+        "Use strategy=TPUSpawnStrategy(find_unused_parameters=True).",
+    )

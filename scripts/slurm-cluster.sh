@@ -11,7 +11,7 @@ set -euo pipefail
 
 SELF=$(readlink -f "$0")
 NODES=(node1 node2 node3)
-NETWORK=192.0.2 # Reserved for documentation, so it is nobody's.
+NETWORK=198.51.100 # Reserved for documentation, so it is nobody's.
 
 usage() { sed -n '2,9s/^# \?//p' "$SELF" >&2; exit 2; }
 fail() { echo "slurm-cluster.sh: $*" >&2; exit 1; }

@@ -1,7 +1,6 @@
 """`rank_zero_only`: runs a function on global rank 0 alone."""
 
 import os
-import threading
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
@@ -24,7 +23,6 @@ class _Announcement(NamedTuple):
 
 
 _latest: _Announcement | None = None
-_thread = threading.local()
 
 
 def announce(rank: int, environment: ClusterEnvironment | None = None) -> None:
@@ -34,11 +32,6 @@ def announce(rank: int, environment: ClusterEnvironment | None = None) -> None:
     """
     global _latest
     _latest = _Announcement(rank, environment, _evidence(environment))
-
-
-def announce_for_thread(rank: int | None) -> None:
-    """Makes `rank` this thread's, where ranks are threads of one process, as under XLA. None takes it back."""
-    _thread.rank = rank
 
 
 def _evidence(environment: ClusterEnvironment | None) -> object:
@@ -71,9 +64,6 @@ class _RankZeroOnly:
     @property
     def rank(self) -> int:
         """This process's global rank: that of the latest plan, or else what the launcher's variables say now."""
-        rank: int | None = getattr(_thread, "rank", None)
-        if rank is not None:
-            return rank
         latest = _latest
         if latest is not None and latest.evidence == _evidence(latest.environment):
             return latest.rank

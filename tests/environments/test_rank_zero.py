@@ -1,11 +1,10 @@
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from accelerator_connector import rank_zero_only
 from accelerator_connector.environments.handover import VARIABLE, Handover
-from accelerator_connector.environments.rank_zero import announce, announce_for_thread
+from accelerator_connector.environments.rank_zero import announce
 
 from .recordings import parse, variables_of
 from .test_detection import Grid
@@ -65,16 +64,6 @@ def test_the_rank_can_be_set_and_patched(mocker):
     assert (patch, double(2)) == (5, None)
     mocker.stopall()
     assert double(2) == 4
-
-
-def test_threads_may_be_ranks():
-    def rank(number):
-        announce_for_thread(number)
-        return rank_zero_only.rank
-
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(rank, 2).result() == 2
-    assert rank_zero_only.rank == 0
 
 
 def test_it_pickles_by_name():

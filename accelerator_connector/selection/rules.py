@@ -3,6 +3,7 @@
 from ..environments.catalog import TABLE as ENVIRONMENT
 from ..tables import Refuse, Row, Table
 from .catalog import ACCELERATORS, FAMILIES, PRECISIONS
+from .memory.table import MEMORY
 
 AS_NAMED = "as named"
 
@@ -198,13 +199,13 @@ LAUNCHER = Table(
         Row("xla", "xla", "torch_xla starts a replica for each device.", ranks="to_start", starts_by="xla"),
         Row("horovod-running", "external", "Every rank is already running, under a launcher that Horovod knows.",
             ranks="running", starts_by="horovod", started_by="horovodrun mpi"),
-        Row("horovod-one-rank", "external", "The one rank is already running.",
-            ranks="running", starts_by="horovod", started_by="other", span="one_rank"),
-        Row("horovod-script", "horovod", "Horovod starts the ranks from this script.",
+        Row("horovod-one-node", "external", "Every rank is already running, and on one node they meet over loopback.",
+            ranks="running", starts_by="horovod", started_by="other", span="one_rank one_node"),
+        Row("horovod-script", "horovod", "This process starts a fresh one for each rank, and waits for them.",
             ranks="to_start", starts_by="horovod", span="one_rank one_node"),
         Row("horovod-other-launcher", Refuse("To keep Horovod, start the job with horovodrun.", ({"strategy": "ddp"},)),
-            "Horovod's ranks find each other only under horovodrun or mpirun.",
-            ranks="running", starts_by="horovod", started_by="other", span=_MANY_RANKS),
+            "Across nodes, Horovod's ranks find each other only under horovodrun or mpirun.",
+            ranks="running", starts_by="horovod", started_by="other", span="many_nodes"),
         Row("horovod-by-hand", Refuse("To keep Horovod, start the job with horovodrun.", ({"strategy": "ddp"},)),
             "Horovod cannot join processes that were started one by one.",
             ranks="one_here by_hand", starts_by="horovod"),
@@ -246,7 +247,7 @@ PRECISION = Table(
     ],
 )
 
-_SHARES_STATISTICS = "ddp ddp_sharded ddp_fully_sharded deepspeed"
+_SHARES_STATISTICS = "ddp ddp_sharded ddp_fully_sharded deepspeed horovod"
 _NO_SYNC = Refuse("", ({"sync_batchnorm": None},))
 BATCHNORM = Table(
     "batchnorm",
@@ -263,7 +264,7 @@ BATCHNORM = Table(
         Row("stages", _NO_SYNC, "A pipeline normalises each micro-batch alone, on one rank.",
             sync_batchnorm="yes", strategy="pipeline"),
         Row("no-process-group", _NO_SYNC, "Pooling statistics needs a torch process group, which this strategy lacks.",
-            sync_batchnorm="yes", strategy=f"horovod ipu {_XLA}"),
+            sync_batchnorm="yes", strategy=f"ipu {_XLA}"),
     ],
 )
 # fmt: on
@@ -277,6 +278,10 @@ NOTEWORTHY = {
     "fit-shared-past-mps",
     "tpu-emulated",
     "auto-tpu-emulated",
+    "shard-states",
+    "shard-in-a-node",
+    "shard-everything",
 }
 
-TABLES = {table.name: table for table in (ENVIRONMENT, ACCELERATOR, LAYOUT, STRATEGY, LAUNCHER, PRECISION, BATCHNORM)}
+_IN_ORDER = (ENVIRONMENT, ACCELERATOR, LAYOUT, STRATEGY, LAUNCHER, PRECISION, BATCHNORM, MEMORY)
+TABLES = {table.name: table for table in _IN_ORDER}

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from .errors import ConfigurationError, MisconfigurationException
     from .launchers.function import launch
     from .selection.machine import Machine
-    from .selection.memory import ModelSize, estimate_memory
+    from .selection.memory.estimate import estimate_memory
+    from .selection.memory.model import ModelSize
     from .selection.plan import Plan
     from .selection.resolver import resolve
     from .training.module import TrainModule
@@ -40,12 +41,12 @@ _HOMES = {
     "ConfigurationError": "errors",
     "Machine": "selection.machine",
     "MisconfigurationException": "errors",
-    "ModelSize": "selection.memory",
+    "ModelSize": "selection.memory.model",
     "Plan": "selection.plan",
     "Runtime": "training.runtime",
     "TrainModule": "training.module",
     "Trainer": "training.trainer",
-    "estimate_memory": "selection.memory",
+    "estimate_memory": "selection.memory.estimate",
     "launch": "launchers.function",
     "rank_zero_only": "environments.rank_zero",
     "resolve": "selection.resolver",

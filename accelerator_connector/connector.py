@@ -8,6 +8,10 @@ import torch.distributed as dist
 
 from .environments import ClusterEnvironment, Topology
 from .environments.rank_zero import announce
+from .selection.catalog import STRATEGIES
+from .selection.machine import Machine
+from .selection.memory.choice import Verdict
+from .selection.memory.workload import Workload
 from .selection.plan import Plan
 from .selection.resolver import Resolution, resolve_with_objects
 from .strategies import Strategy
@@ -17,19 +21,23 @@ from .strategies.torch_group import group_is_ours
 class AcceleratorConnector:
     """Turns flags into a `plan`, a `strategy` and a `cluster_environment`. It starts nothing."""
 
-    def __init__(self, **flags: Any) -> None:
-        self._flags = flags
-        self._adopt(self._resolve())
+    def __init__(
+        self,
+        *,
+        machine: Machine | None = None,
+        model: object = None,
+        optimizer: object = None,
+        batch: object = None,
+        **flags: Any,
+    ) -> None:
+        self._adopt(_resolve(flags, machine, Workload.given(model, optimizer, batch)))
 
     def select_training_type_plugin(self) -> Strategy:
         return self.strategy
 
-    def _resolve(self) -> Resolution:
-        resolution = resolve_with_objects(self._flags)
-        unlaunched = resolution.plan.environment == "local" and resolution.plan.launcher != "external"
-        if unlaunched and "environment" not in resolution.plan.given and _user_has_a_group():
-            return resolve_with_objects({**self._flags, "environment": _UsersProcessGroup()})
-        return resolution
+    def _follow(self, verdict: Verdict | None) -> None:
+        """Takes over what the ranks decided once they saw the model."""
+        self.plan, self.strategy = following(verdict, self.plan, self.strategy)
 
     def _adopt(self, resolution: Resolution) -> None:
         self.plan: Plan = resolution.plan
@@ -37,6 +45,26 @@ class AcceleratorConnector:
         self.strategy: Strategy = resolution.strategy or _build(resolution)
         self.strategy.planned_environment = resolution.environment
         announce(self.plan.global_rank, resolution.environment)
+
+
+def following(verdict: Verdict | None, plan: Plan, strategy: Strategy) -> tuple[Plan, Strategy]:
+    """The plan and its strategy once the memory table has seen the model. They change only under `auto`."""
+    if verdict is None:
+        return plan, strategy
+    changed = verdict.applied_to(plan)
+    if (changed.family, changed.options) == (plan.family, plan.options):
+        return changed, strategy
+    chosen: Strategy = resolve_name(STRATEGIES[changed.family].class_path)(**changed.options)
+    chosen.planned_environment = strategy.planned_environment
+    return changed, chosen
+
+
+def _resolve(flags: Mapping[str, Any], machine: Machine | None, workload: Workload | None) -> Resolution:
+    if _user_has_a_group():
+        plan = resolve_with_objects(flags, None, machine).plan
+        if plan.environment == "local" and plan.launcher != "external" and "environment" not in plan.given:
+            flags = {**flags, "environment": _UsersProcessGroup()}
+    return resolve_with_objects(flags, None, machine, workload)
 
 
 def _build(resolution: Resolution) -> Strategy:

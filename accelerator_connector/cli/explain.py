@@ -3,18 +3,29 @@
 import argparse
 import json
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigurationError
 from ..selection import probe
 from ..selection.catalog import FAMILIES
 from ..selection.explanation import columns
 from ..selection.flags import parse
-from ..selection.machine import Machine, machine_from_text
+from ..selection.machine import machine_from_text
+from ..selection.memory.workload import Workload
 from ..selection.plan import Plan
-from ..selection.resolver import MissingAddress, resolve
+from ..selection.resolver import MissingAddress, resolve_with_objects
 from .flags import add_flags, given_flags
+from .model import add_model_flags, given_workload
+
+if TYPE_CHECKING:
+    from ..selection.memory.chart import Chart
+
+_DESCRIBE_THE_NODES = "Describe the job with --machine and --num-nodes instead."
+_NOT_WITH_SBATCH = {
+    "why_not": "Give that name as --strategy instead.",
+    **dict.fromkeys(("model", "optimizer", "batch", "html"), _DESCRIBE_THE_NODES),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cluster.add_argument("--sbatch", metavar="FILE", help="dry-run a SLURM batch script")
     parser.add_argument("--why-not", metavar="NAME", help="say what rules this strategy out")
     parser.add_argument("--json", action="store_true", help="print JSON, for programs")
+    parser.add_argument("--html", metavar="FILE", help="also write a page with the decisions, the ranks and the chart")
+    add_model_flags(parser)
     add_flags(parser)
 
 
@@ -40,15 +53,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 class _AlreadyInJson(ConfigurationError):
-    """A launch refusal, which is printed with its plan."""
+    """A refusal that was printed with its plan or its chart."""
 
 
 def _explain(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments)
     machine = None if arguments.machine is None else machine_from_text(arguments.machine)
     if arguments.sbatch is not None:
-        if arguments.why_not is not None:
-            raise ConfigurationError("--why-not does not work with --sbatch.", "Give that name as --strategy instead.")
+        for option, fix in _NOT_WITH_SBATCH.items():
+            if getattr(arguments, option) is not None:
+                raise ConfigurationError(f"--{option.replace('_', '-')} does not work with --sbatch.", fix)
         from .sbatch import dry_run
 
         return dry_run(arguments.sbatch, flags, machine, arguments.json)
@@ -57,31 +71,75 @@ def _explain(arguments: argparse.Namespace) -> int:
         from ..environments.env_file import read_env_file
 
         env = read_env_file(arguments.env_file)
-    plan = resolve(env=env, machine=machine, **flags)
-    verdict = None if arguments.why_not is None else _why_not(arguments.why_not, plan, flags, env, machine)
+    workload = given_workload(arguments)
+
+    def plan_for(flags: Mapping[str, Any]) -> Plan:
+        return resolve_with_objects(flags, env, machine, workload).plan
+
+    try:
+        plan = plan_for(flags)
+    except ConfigurationError as refused:
+        _show_refusal(arguments, refused, workload)
+        raise _AlreadyInJson(refused.problem, refused.fix) from None
+    verdict = None if arguments.why_not is None else _why_not(arguments.why_not, plan, flags, plan_for)
     refusal = plan.launch_refusal
     # A machine that was only described has no launcher yet, and so no address: that is nothing to refuse.
     pending = refusal if isinstance(refusal, MissingAddress) and machine is not None and env is None else None
     before_launch = [*_missing_packages(plan), *([f"{pending.problem} {pending.fix}"] if pending else [])]
+    blocks = [("Before it can launch", before_launch)]
+    blocks += [(f"Why not {verdict['strategy']}", [verdict["reason"], verdict["fix"]])] if verdict else []
+    chart = _chart(workload, plan)
+    if arguments.html is not None:
+        from .page import write_page
+
+        write_page(arguments.html, plan, chart, None if pending else refusal, blocks)
     if arguments.json:
-        extras = {"sources": dict(plan.sources), "notes": [*plan.notes, *before_launch]}
-        refused = {"launch_refusal": refusal and _refusal_as_dict(refusal)}
-        print(
-            json.dumps({**plan.to_dict(), **extras, **refused, **({"why_not": verdict} if verdict else {})}, indent=2)
-        )
+        extras = {
+            "sources": dict(plan.sources),
+            "notes": [*plan.notes, *before_launch],
+            "launch_refusal": refusal and _refusal_as_dict(refusal),
+        }
+        optional = {"why_not": verdict, "memory": chart and chart.to_dict()}
+        _print_json({**plan.to_dict(), **extras}, optional)
     else:
-        print(plan.explain())
-        _print_block("Before it can launch", before_launch)
-        if verdict:
-            _print_block(f"Why not {verdict['strategy']}", [verdict["reason"], verdict["fix"]])
+        print(plan.explain(), *(["", chart.as_text()] if chart else []), sep="\n")
+        for title, lines in blocks:
+            _print_block(title, lines)
     if refusal and not pending:
         print(flush=True, end="" if arguments.json else "\n")
         raise _AlreadyInJson(refusal.problem, refusal.fix)
     return 0
 
 
+def _show_refusal(arguments: argparse.Namespace, refusal: ConfigurationError, workload: Workload | None) -> None:
+    """When nothing fits, the chart is what shows by how much."""
+    chart = _chart(workload, None)
+    if arguments.html is not None:
+        from .page import write_page
+
+        write_page(
+            arguments.html, workload.first_sizer.plan if workload and workload.first_sizer else None, chart, refusal, []
+        )
+    if arguments.json:
+        _print_json({"refusal": _refusal_as_dict(refusal)}, {"memory": chart and chart.to_dict()})
+    elif chart:
+        print(chart.as_text(), end="\n\n", flush=True)
+
+
+def _chart(workload: Workload | None, plan: Plan | None) -> "Chart | None":
+    if workload is None or workload.first_sizer is None:
+        return None
+    from ..selection.memory.chart import Chart
+
+    return Chart.of(workload.first_sizer, plan)
+
+
+def _print_json(values: dict[str, Any], optional: Mapping[str, object]) -> None:
+    print(json.dumps({**values, **{name: value for name, value in optional.items() if value}}, indent=2))
+
+
 def _why_not(
-    name: str, plan: Plan, flags: Mapping[str, Any], env: Mapping[str, str] | None, machine: Machine | None
+    name: str, plan: Plan, flags: Mapping[str, Any], plan_for: Callable[[Mapping[str, Any]], Plan]
 ) -> dict[str, Any]:
     """Really resolves with that strategy in place of the one that was asked for or chosen."""
     try:
@@ -91,7 +149,7 @@ def _why_not(
     request = parse(flags)
     changed = {**flags, **request.respelled({"strategy": name})}
     try:
-        other = resolve(env=env, machine=machine, **changed)
+        other = plan_for(changed)
         refusal = None if isinstance(other.launch_refusal, MissingAddress) else other.launch_refusal
     except ConfigurationError as refused:
         refusal = refused
@@ -99,7 +157,12 @@ def _why_not(
         return {"strategy": name, "possible": False, "reason": refusal.problem, "fix": f"Fix: {refusal.fix}"}
     if other == plan:
         return {"strategy": name, "possible": True, "reason": f"Nothing rules it out: {name} is the plan.", "fix": ""}
+    if other.memory and other.memory.warning:
+        reason = f"It would run if named, but may not fit. {other.memory.warning}"
+        return {"strategy": name, "possible": True, "reason": reason, "fix": ""}
     step = next(step for step in plan.decisions if step.table == "strategy")
+    if plan.memory and plan.memory.chosen != step.outcome:
+        step = plan.memory.decision
     why = request.label("strategy") + " was asked for." if "strategy" in plan.given else f"auto chose {plan.strategy}"
     why += "" if "strategy" in plan.given else f" by row {step.row}: {step.reason}"
     fix = f"--strategy {name} gives {other.summary().splitlines()[0]}."

@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     current = parser.add_argument_group("selection")
     for group, flags in ((current, _FLAGS), (parser.add_argument_group("Lightning 1.x spellings"), _LIGHTNING_FLAGS)):
         for name, (metavar, summary) in flags.items():
-            group.add_argument(*_spellings(name), dest=name, metavar=metavar, help=summary, action=_Once)
+            group.add_argument(*_spellings(name), dest=name, metavar=metavar, help=summary, action=Once)
     # It takes no value, so that it cannot swallow the script that follows it on `run`'s command line.
     current.add_argument(
         *_spellings("sync_batchnorm"),
@@ -47,7 +47,7 @@ def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: _typed(value) for name, value in values.items() if value is not None}
 
 
-class _Once(argparse.Action):
+class Once(argparse.Action):
     """A flag that is given twice with two values is a conflict, not a silent last-one-wins."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, option: str | None = None) -> None:

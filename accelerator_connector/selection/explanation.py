@@ -4,10 +4,10 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from .fixes import shown
-from .plan import Plan
+from .plan import Decision, Plan
 from .rules import NOTEWORTHY
 
 WIDTH = 100
@@ -23,15 +23,29 @@ _IS_A_RANK = ("inline", "external", "subprocess")
 Rows = list[tuple[str, ...]]
 
 
+class Node(NamedTuple):
+    number: int
+    ranks: range
+    #: How many nodes before it are not listed.
+    skipped: int
+
+
+class Placement(NamedTuple):
+    nodes: list[Node]
+    #: Ranks are numbered node by node. Otherwise only their counts hold.
+    in_order: bool
+    caveat: str
+
+
 def as_text(plan: Plan) -> str:
-    lines = [_headline(plan)]
+    lines = [headline(plan)]
     for title, rows in sections(plan):
         lines += ["", title, *columns(rows, indent="  ")]
     return "\n".join(lines)
 
 
 def as_summary(plan: Plan) -> str:
-    first = f"{_headline(plan)}, precision {plan.precision}, launcher {plan.launcher}, environment {plan.environment}"
+    first = f"{headline(plan)}, precision {plan.precision}, launcher {plan.launcher}, environment {plan.environment}"
     surprises = [step.reason for step in plan.decisions if step.row in NOTEWORTHY]
     return "\n".join(filter(None, [first, " ".join([*surprises, *plan.notes])]))
 
@@ -52,7 +66,7 @@ def as_html(plan: Plan) -> str:
         for row in rows:
             cells = [f"<td {left}>{escape(cell)}</td>" for cell in row[:-1]]
             body += f'<tr>{"".join(cells)}<td colspan="{4 - len(row)}" {left}>{escape(row[-1])}</td></tr>'
-    return f"<table><caption {left}>{escape(_headline(plan))}</caption>{body}</table>"
+    return f"<table><caption {left}>{escape(headline(plan))}</caption>{body}</table>"
 
 
 def sections(plan: Plan) -> list[tuple[str, Rows]]:
@@ -80,9 +94,9 @@ def columns(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     return lines
 
 
-def _headline(plan: Plan) -> str:
+def headline(plan: Plan) -> str:
     if plan.world_size == 1:
-        return f"{plan.strategy} on {_devices(plan.devices)}"
+        return f"{plan.strategy} on {devices_text(plan.devices)}"
     nodes = {1: "1 node", None: "several nodes"}.get(plan.num_nodes) or f"{plan.num_nodes:,} nodes"
     return f"{plan.strategy} on {plan.world_size:,} ranks ({plan.accelerator}, {nodes})"
 
@@ -94,7 +108,7 @@ def _values(plan: Plan) -> Rows:
         rows.append(("options", ", ".join(f"{name}={shown(value)}" for name, value in plan.options.items())))
     rows += [
         ("accelerator", plan.accelerator, source("accelerator", f"auto; this machine: {plan.machine}")),
-        ("devices", _devices(plan.devices), source("devices", "auto")),
+        ("devices", devices_text(plan.devices), source("devices", "auto")),
         ("num_nodes", _known(plan.num_nodes), source("num_nodes", "default") if plan.num_nodes else ""),
         ("precision", plan.precision, f"{source('precision', 'default')}; master weights in {plan.master_weights}"),
         ("environment", plan.environment, source("environment", "detected")),
@@ -122,38 +136,50 @@ def _values(plan: Plan) -> Rows:
     return rows
 
 
+def shown_decisions(plan: Plan) -> list[Decision]:
+    return [step for step in plan.decisions if step.table != "batchnorm" or plan.sync_batchnorm]
+
+
 def _reasons(plan: Plan) -> Rows:
-    steps = [step for step in plan.decisions if step.table != "batchnorm" or plan.sync_batchnorm]
-    return [(step.table, f"[{step.row}]" if step.row else "", step.reason) for step in steps]
+    return [(step.table, f"[{step.row}]" if step.row else "", step.reason) for step in shown_decisions(plan)]
+
+
+def placement(plan: Plan) -> Placement | None:
+    """None where this process's variables do not say how many ranks the other nodes have."""
+    local, nodes = plan.local_world_size, plan.num_nodes
+    counts = plan.ranks_per_node if plan.ranks_per_node and sum(plan.ranks_per_node) == plan.world_size else None
+    if local is None or nodes is None or not (counts or local * nodes == plan.world_size):
+        return None
+    firsts = list(accumulate(counts, initial=0)) if counts else range(0, plan.world_size + 1, local)
+    in_order = plan.node_rank is None or firsts[plan.node_rank] <= plan.global_rank < firsts[plan.node_rank + 1]
+    numbers = range(nodes) if nodes <= _MOST_NODE_LINES else sorted({0, 1, plan.node_rank or 0, nodes - 1})
+    listed = [
+        Node(number, range(firsts[number], firsts[number + 1]), number - before - 1)
+        for before, number in zip([-1, *numbers], numbers, strict=False)
+    ]
+    assumed = in_order and 1 < nodes < plan.world_size and plan.launcher == "external"
+    caveat = "The numbers hold if the launcher fills one node after another, as it does by default."
+    return Placement(listed, in_order, caveat if assumed and plan.environment not in _NUMBERED_BY_NODE else "")
 
 
 def _placement(plan: Plan) -> Rows:
-    local, nodes = plan.local_world_size, plan.num_nodes
     here = f"this process is rank {plan.global_rank}" if plan.launcher in _IS_A_RANK else "this process starts them"
-    counts = plan.ranks_per_node if plan.ranks_per_node and sum(plan.ranks_per_node) == plan.world_size else None
-    if local is None or nodes is None or not (counts or local * nodes == plan.world_size):
+    if (found := placement(plan)) is None:
         others = "The launcher placed the other ranks; this process's variables do not say where."
         return [("this node", f"rank {plan.global_rank}", f"on {plan.device}"), (others,)]
-
-    firsts = list(accumulate(counts, initial=0)) if counts else range(0, plan.world_size + 1, local)
-    in_order = plan.node_rank is None or firsts[plan.node_rank] <= plan.global_rank < firsts[plan.node_rank + 1]
-    shown_nodes = range(nodes) if nodes <= _MOST_NODE_LINES else sorted({0, 1, plan.node_rank or 0, nodes - 1})
     rows: Rows = []
-    for before, node in zip([-1, *shown_nodes], shown_nodes, strict=False):
-        if node > before + 1:
-            rows.append(("...", f"{node - before - 1:,} more"))
-        first, count = firsts[node], firsts[node + 1] - firsts[node]
-        ranks = f"rank {first}" if count == 1 else f"ranks {first}-{first + count - 1}"
-        devices = _devices(plan.devices) if count == local else f"{count} x {plan.accelerator}"
-        mark = f"  <- {here}" if node == plan.node_rank and plan.world_size > 1 else ""
-        rows.append((f"node {node}", ranks if in_order else f"{count} of the ranks", f"on {devices}{mark}"))
-    if in_order and nodes > 1 and plan.world_size > nodes and plan.launcher == "external":
-        caveat = "The numbers hold if the launcher fills one node after another, as it does by default."
-        rows += [] if plan.environment in _NUMBERED_BY_NODE else [(caveat,)]
-    return rows
+    for number, ranks, skipped in found.nodes:
+        if skipped:
+            rows.append(("...", f"{skipped:,} more"))
+        count = len(ranks)
+        named = f"rank {ranks[0]}" if count == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
+        devices = devices_text(plan.devices) if count == plan.local_world_size else f"{count} x {plan.accelerator}"
+        mark = f"  <- {here}" if number == plan.node_rank and plan.world_size > 1 else ""
+        rows.append((f"node {number}", named if found.in_order else f"{count} of the ranks", f"on {devices}{mark}"))
+    return [*rows, (found.caveat,)] if found.caveat else rows
 
 
-def _devices(devices: Sequence[str]) -> str:
+def devices_text(devices: Sequence[str]) -> str:
     """Short for any count: "cuda:0-7", "cuda:1, cuda:3", "4 x cpu"."""
     if len(set(devices)) == 1:
         return devices[0] if len(devices) == 1 else f"{len(devices)} x {devices[0]}"

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from ..environments import ClusterEnvironment
 
 RUN = "run"
-_LAUNCHERS_LAYOUT = ("devices", "num_nodes")
+# The flags that our `run` sets for a script -> their values where it was not given them.
+_LAUNCHERS_LAYOUT = {"devices": None, "num_nodes": 1}
 
 
 class Facts:
@@ -55,6 +56,12 @@ class Facts:
             return self._emulated_tpus()
         counts = {"cuda": self.gpus, "mps": self.machine.mps, "tpu": self.machine.tpu, "ipu": self.machine.ipu or None}
         return counts.get(accelerator)
+
+    def device_memory(self, accelerator: str) -> int | None:
+        """Probed only when a model makes it matter."""
+        if self.probed and accelerator == "cuda":
+            return probe.gpu_memory(self.variables)
+        return self.machine.device_memory
 
     def describe_machine(self) -> str:
         hidden = "CUDA_VISIBLE_DEVICES" in self.variables and not self.gpus
@@ -106,7 +113,7 @@ class Facts:
             replaced.append("accelerator")
         for name in replaced:
             old = request.forget(name)
-            if old and name != "accelerator":
+            if old and name != "accelerator" and old.value != launcher.value(name, _LAUNCHERS_LAYOUT.get(name)):
                 new = launcher.label(name, f"the launcher's own {name}")
                 self.notes.append(f"The script's {old.label} is replaced by {new}.")
         for name, setting in launcher.settings.items():

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import ConfigurationError
 from .machine import Machine
+
+if TYPE_CHECKING:
+    from .memory.choice import Verdict
 
 
 class Decision(NamedTuple):
@@ -57,6 +60,8 @@ class Plan:
     machine: Machine = field(default=Machine(), compare=False, repr=False)
     #: How many ranks a scheduler started on each node, where it says.
     ranks_per_node: tuple[int, ...] | None = field(default=None, compare=False, repr=False)
+    #: How the model fits the devices, where a model is known.
+    memory: "Verdict | None" = field(default=None, compare=False, repr=False)
     decisions: tuple[Decision, ...] = field(default=(), compare=False, repr=False)
     #: Field -> the flag or variable that gave it, with its value.
     sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)

@@ -4,11 +4,14 @@ import builtins
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
+from typing import Any, TypeVar
 
 from .machine import Machine
+
+T = TypeVar("T")
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 _GOOGLE, _GRAPHCORE = "0x1ae0", "0x1d95"
@@ -30,6 +33,13 @@ def probe(variables: Mapping[str, str]) -> Machine:
     return Machine(cuda, mps=mps, tpu=tpu, ipu=ipu, interactive=_is_interactive())
 
 
+def gpu_memory(variables: Mapping[str, str]) -> int | None:
+    """That of the smallest GPU that CUDA would show. None for a MIG slice, which NVML does not list."""
+    sizes = _gpus()
+    visible = [sizes.get(uuid) for uuid in _visible_uuids(variables, list(sizes))]
+    return None if None in visible else min(filter(None, visible), default=None)
+
+
 def xla_uses_the_cpu(variables: Mapping[str, str]) -> bool:
     return variables.get("PJRT_DEVICE", "").strip().upper() == "CPU"
 
@@ -39,9 +49,13 @@ def is_installed(module: str) -> bool:
 
 
 def visible_gpus(variables: Mapping[str, str], uuids: Sequence[str]) -> int:
-    """How many of these GPUs CUDA would show. It stops at the first entry that names none."""
+    return len(_visible_uuids(variables, uuids))
+
+
+def _visible_uuids(variables: Mapping[str, str], uuids: Sequence[str]) -> Sequence[str]:
+    """Those of these GPUs that CUDA would show. It stops at the first entry that names none."""
     if (listed := variables.get("CUDA_VISIBLE_DEVICES")) is None or not uuids:
-        return len(uuids)
+        return uuids
     seen: list[str] = []
     for entry in listed_gpus(listed):
         if entry.isdigit():
@@ -51,9 +65,9 @@ def visible_gpus(variables: Mapping[str, str], uuids: Sequence[str]) -> int:
         if len(named) != 1:
             break
         if named[0] in seen:
-            return 0
+            return ()
         seen += named
-    return len(seen)
+    return seen
 
 
 def listed_gpus(listed: str) -> list[str]:
@@ -73,19 +87,29 @@ def _is_interactive() -> bool:
 
 @cache
 def _gpu_uuids() -> tuple[str, ...]:
+    return tuple(_ask_each_gpu(lambda nvml, gpu: nvml.nvmlDeviceGetUUID(gpu)))
+
+
+@cache
+def _gpus() -> dict[str, int]:
+    """UUID -> bytes of memory."""
+    return dict(_ask_each_gpu(lambda nvml, gpu: (nvml.nvmlDeviceGetUUID(gpu), nvml.nvmlDeviceGetMemoryInfo(gpu).total)))
+
+
+def _ask_each_gpu(question: Callable[[Any, Any], T]) -> list[T]:
     if not _torch_has_cuda():
-        return ()
+        return []
     import pynvml
 
     try:
         pynvml.nvmlInit()
         try:
             handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return tuple(map(pynvml.nvmlDeviceGetUUID, handles))
+            return [question(pynvml, handle) for handle in handles]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:  # There is no driver, so CUDA would find no GPU either.
-        return ()
+        return []
 
 
 def _torch_has_cuda() -> bool:

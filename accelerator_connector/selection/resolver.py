@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..environments.variables import is_loopback
@@ -11,10 +12,11 @@ from ..tables import Refuse, Table
 from . import probe, rules
 from .catalog import AUTO, FAMILIES, STRATEGIES, Choice
 from .facts import RUN, Facts
-from .fixes import with_proven_fix
+from .fixes import Refused, with_proven_fix
 from .flags import parse
 from .layout import Arithmetic, Layout, one_process_on_each_node
 from .machine import Machine
+from .memory.workload import Workload
 from .plan import Decision, Plan
 
 if TYPE_CHECKING:
@@ -35,23 +37,38 @@ class Resolution(NamedTuple):
     start_method: str | None
 
 
-def resolve(*, env: Mapping[str, str] | None = None, machine: Machine | None = None, **flags: Any) -> Plan:
+def resolve(
+    *,
+    env: Mapping[str, str] | None = None,
+    machine: Machine | None = None,
+    model: object = None,
+    optimizer: object = None,
+    batch: object = None,
+    **flags: Any,
+) -> Plan:
     """The plan for these flags, or a `ConfigurationError` with the fix.
 
     `env` defaults to `os.environ` and `machine` to a probe; give them to try a cluster that you are not on.
+    With a `model`, `auto` shards as much as it needs; `optimizer` and `batch` are as for `estimate_memory`.
     Resolving imports no back end, starts nothing and writes no variable.
     """
-    return resolve_with_objects(flags, env, machine).plan
+    return resolve_with_objects(flags, env, machine, Workload.given(model, optimizer, batch)).plan
 
 
 def resolve_with_objects(
-    flags: Mapping[str, Any], env: Mapping[str, str] | None = None, machine: Machine | None = None
+    flags: Mapping[str, Any],
+    env: Mapping[str, str] | None = None,
+    machine: Machine | None = None,
+    workload: Workload | None = None,
 ) -> Resolution:
+    def attempt(changed: Mapping[str, Any]) -> Resolution:
+        return _Stages(changed, env, machine).run(copy(workload))
+
     try:
         stages = _Stages(flags, env, machine)
-        resolution = stages.run()
+        resolution = stages.run(workload)
     except ConfigurationError as refusal:
-        raise with_proven_fix(refusal, flags, lambda changed: _Stages(changed, env, machine).run()) from None
+        raise with_proven_fix(refusal, flags, attempt) from None
     # The process that started this rank has warned already.
     for warning in () if stages.facts.started_as else resolution.plan.warnings:
         warnings.warn(warning, stacklevel=_callers_level())
@@ -67,7 +84,7 @@ class _Stages:
         self.decisions = [self.facts.decision]
         self.named: Choice | None = self.request.value("strategy")
 
-    def run(self) -> Resolution:
+    def run(self, workload: Workload | None) -> Resolution:
         request, facts = self.request, self.facts
         accelerator = self._accelerator()
         layout = self._layout(accelerator)
@@ -123,6 +140,9 @@ class _Stages:
         )
         if facts.started_as and layout.ranks in ("to_start", "by_hand") and facts.started_as[0] < len(plan.devices):
             plan = plan.for_local_rank(facts.started_as[0])
+        if workload is not None:
+            plan = self._memory(plan, workload)
+            choice = self.named or STRATEGIES[plan.family]
         fork = "fork" if choice.start_method == "fork" else None
         return Resolution(plan, facts.environment, choice.instance, choice.class_path, fork)
 
@@ -201,6 +221,15 @@ class _Stages:
             )
             layout.global_rank, layout.local_rank = layout.global_rank - layout.local_rank, 0
         return launcher
+
+    def _memory(self, plan: Plan, workload: Workload) -> Plan:
+        from .memory.choice import judge
+
+        sizer = workload.sizer(plan, self.facts.device_memory(plan.accelerator))
+        try:
+            return judge(sizer, may_move=self.named is None).applied_to(plan)
+        except Refused as refusal:
+            raise self.request.refusal(refusal.problem, refusal.fix, *refusal.guesses) from None
 
     def _cannot_run(self, layout: Layout, where: str, preposition: str = "on") -> str:
         subject = self.request.label("strategy", "strategy='auto'")

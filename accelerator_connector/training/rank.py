@@ -1,12 +1,14 @@
 """This process as one rank of a launched job: its device, its collectives, and the engines that it sets up."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from ..connector import following
 from ..errors import ConfigurationError
 from ..launchers.job import Job
 from ..selection.plan import Plan
@@ -14,6 +16,7 @@ from ..strategies import Strategy
 from ..strategies.engine import Engine, Site
 from ..strategies.naming import Names
 from ..strategies.precision import LossScaler, Precision
+from .sizing.fit import Fitter, memory_of
 
 
 class Rank:
@@ -26,16 +29,35 @@ class Rank:
         self.shard = strategy.shard(self.plan)
         self.precision = Precision.of(self.plan)
         self._scaler = LossScaler() if self.precision.scales_loss else None
+        self._fitter: Fitter | None = None
 
     def setup(self, module: nn.Module, optimizer: Optimizer | None, loop: Mapping[str, Any] | None = None) -> Engine:
-        self._refuse_different_models(Names.of(module, optimizer))
+        """`loop` is None for a hand-written loop. For the Trainer's, `auto` may move to more sharding here."""
+        names = Names.of(module, optimizer)
+        room = (memory_of(self.plan, self.device), self.plan.local_world_size)
+        digests, rooms = zip(*self.collectives.exchange((_digest(names), room)), strict=True)
+        if len(set(digests)) > 1:
+            self._refuse_different_models(names)
+        self._fitter = Fitter(self.plan, module, optimizer, loop)
+        self.plan, strategy = following(self._fitter.agree(rooms, self.collectives), self.plan, self.strategy)
+        if strategy is not self.strategy:
+            strategy.check(self.plan)
+            self.strategy = strategy
         site = Site(self.plan, self.device, self.collectives, self.precision, self.shard, self._scaler, loop or {})
         return self.strategy.setup(module, optimizer, site)
 
+    @contextmanager
+    def advising_on_memory(self) -> Iterator[None]:
+        """An out-of-memory error inside ends with what would fit."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as failure:
+            if self._fitter is not None:
+                self._fitter.explain(failure, self.plan)
+            raise
+
     def _refuse_different_models(self, names: Names) -> None:
         # A back end would hang, abort, or average tensors that have nothing to do with each other.
-        if len(set(self.collectives.exchange(hashlib.sha256(repr(names).encode()).digest()))) == 1:
-            return
         every = self.collectives.exchange(names)
         rank, other = next((rank, other) for rank, other in enumerate(every) if repr(other) != repr(every[0]))
         first = every[0].shapes
@@ -47,3 +69,7 @@ class Rank:
             "Build the same model and optimizer on every rank. If the script draws its settings at random, "
             "seed that, or use a spawn strategy, which sends one model to all ranks.",
         )
+
+
+def _digest(names: Names) -> bytes:
+    return hashlib.sha256(repr(names).encode()).digest()

@@ -1,0 +1,124 @@
+"""`explain --html`: one page that needs no other file and runs no script."""
+
+import os
+from collections.abc import Sequence
+from html import escape
+from importlib.resources import files
+
+from ..errors import ConfigurationError
+from ..selection import explanation
+from ..selection.memory.chart import PARTS, Bar, Chart
+from ..selection.memory.model import size_text
+from ..selection.plan import Plan
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_MOST_RANKS_IN_A_NODE = 16
+
+Blocks = Sequence[tuple[str, Sequence[str]]]
+
+
+def write_page(
+    path: str, plan: Plan | None, chart: Chart | None, refusal: ConfigurationError | None, extras: Blocks
+) -> None:
+    """With a `refusal` too, `plan` is as far as resolving got. `extras` are further titled paragraphs."""
+    title = "Refused" if refusal or not plan else explanation.headline(plan)
+    body = [f"<h1>{escape(title)}</h1>"]
+    if refusal:
+        body.append(f'<div class="refusal">{_paragraphs(str(refusal).splitlines())}</div>')
+    if chart:
+        body.append(_section(chart.title, _chart(chart)))
+    if plan:
+        blocks = dict(explanation.sections(plan))
+        body.append(_section("Decision path", _path(plan)))
+        body.append(_section("Where every rank runs", _nodes(plan) or _table(blocks["Where every rank runs"])))
+        body.append(_section("Values and their sources", _table(blocks["Plan"])))
+        extras = [("Warnings", plan.warnings), ("Notes", plan.notes), *extras]
+    body += [_section(heading, _paragraphs(lines)) for heading, lines in extras if lines]
+    style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    head = (
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta name="viewport" content="width=device-width, initial-scale=1"><title>{escape(title)}</title>'
+    )
+    lines = ["<!doctype html>", f'<html lang="en"><head>{head}<style>\n{style}</style></head><body>', *body]
+    try:
+        with open(os.path.expanduser(path), "w", encoding="utf-8", errors="replace") as file:
+            file.write("\n".join([*lines, "</body></html>\n"]))
+    except OSError as error:
+        raise ConfigurationError(f"--html {path} cannot be written: {error.strerror}.", "Check the path.") from None
+
+
+def _section(heading: str, markup: str) -> str:
+    return f"<section><h2>{escape(heading)}</h2>{markup}</section>"
+
+
+def _paragraphs(lines: Sequence[str]) -> str:
+    return "".join(f"<p>{escape(line)}</p>" for line in lines if line)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = []
+    for *first, last in rows:
+        cells = "".join(f"<td>{escape(cell)}</td>" for cell in first)
+        lines.append(f'<tr>{cells}<td colspan="{3 - len(first)}">{escape(last)}</td></tr>')
+    return f"<table>{''.join(lines)}</table>"
+
+
+def _path(plan: Plan) -> str:
+    steps = [
+        f'<li><span class="stage">{escape(step.table)}</span><div><b>{escape(step.outcome)}</b> '
+        f"{f'<code>{escape(step.row)}</code>' if step.row else ''}<p>{escape(step.reason)}</p></div></li>"
+        for step in explanation.shown_decisions(plan)
+    ]
+    return f'<ol class="path">{"".join(steps)}</ol>'
+
+
+def _nodes(plan: Plan) -> str:
+    """Empty where the variables do not say which ranks a node has."""
+    placement = explanation.placement(plan)
+    if placement is None or not placement.in_order:
+        return ""
+    boxes = []
+    for node in placement.nodes:
+        if node.skipped:
+            boxes.append(f'<div class="node gap">{node.skipped:,} more nodes</div>')
+        devices = plan.devices if len(node.ranks) == len(plan.devices) else ()
+        alike = explanation.devices_text(plan.devices) if len(node.ranks) == plan.local_world_size else plan.accelerator
+        chips = [
+            f'<span class="rank{" own" * (rank == plan.global_rank)}"><b>{rank}</b>'
+            f"{escape(devices[at] if devices else alike)}</span>"
+            for at, rank in enumerate(node.ranks[:_MOST_RANKS_IN_A_NODE])
+        ]
+        if len(node.ranks) > len(chips):
+            chips.append(f'<span class="rank">up to<b>{node.ranks[-1]}</b></span>')
+        boxes.append(f'<div class="node"><h3>node {node.number}</h3><div>{"".join(chips)}</div></div>')
+    notes = [f"This plan is that of rank {plan.global_rank}.", placement.caveat]
+    return f'<div class="nodes">{"".join(boxes)}</div><div class="small">{_paragraphs(notes)}</div>'
+
+
+def _chart(chart: Chart) -> str:
+    marks = scale = ""
+    notes = chart.notes
+    if chart.limit:
+        limit = chart.limit / chart.span
+        band = limit * chart.headroom
+        marks = f'<i class="headroom" style="left:{limit - band:.2%};width:{band:.2%}"></i>'
+        label = f'<span style="width:{limit:.2%}">limit {size_text(chart.limit)}</span>'
+        scale = f'<div class="bar"><span></span><span class="scale">{label}</span></div>'
+        notes = [f"To fit is to leave {chart.headroom:.0%} free: the hatched band.", *notes]
+    legend = "".join(f'<span><i class="part{at}"></i>{part}</span>' for at, part in enumerate(PARTS))
+    bars = "".join(_bar(bar, chart.span, marks) for bar in chart.bars)
+    return f'{scale}{bars}<p class="legend">{legend}</p><div class="small">{_paragraphs(notes)}</div>'
+
+
+def _bar(bar: Bar, span: float, marks: str) -> str:
+    parts = "".join(
+        f'<i class="part{at}" style="width:{min(size / span, 1):.2%}" title="{part}: {size_text(size)}"></i>'
+        for at, (part, size) in enumerate(bar.parts.items())
+    )
+    name = escape(bar.name) + " <em>plan</em>" * bar.planned
+    return (
+        f'<div class="bar{" planned" * bar.planned}"><span>{name}</span>'
+        f'<span class="track"><span class="fill{" cut" * (bar.estimate.peak > span)}">{parts}</span>{marks}</span>'
+        f'<span class="size">{size_text(bar.estimate.peak)}</span>'
+        f'<span class="{bar.fit.replace(" ", "-")}">{bar.fit}</span></div>'
+    )

@@ -1,0 +1,81 @@
+"""What an optimizer keeps for each weight, and what it borrows during a step, in copies of that weight."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...errors import ConfigurationError, did_you_mean
+from ..fixes import shown
+from ..values import normal
+
+
+class Cost(NamedTuple):
+    state: int = 0
+    #: Borrowed for all weights at once, by the `foreach` code that torch runs on a GPU.
+    together: int = 0
+    #: Borrowed for one weight at a time, by the loop that torch runs elsewhere.
+    in_turn: int = 0
+    #: The user's choice between those two.
+    foreach: bool | None = None
+
+
+NO_COST = Cost()
+ADAM = Cost(2, 1, 2)
+_COSTS = {
+    "adam": ADAM,
+    "adamw": ADAM,
+    "adadelta": Cost(2, 2, 3),
+    "adafactor": Cost(0, 2, 2),
+    "adagrad": Cost(1, 2, 1),
+    "adamax": Cost(2, 1, 2),
+    "asgd": Cost(1, 1, 0),
+    "muon": Cost(1, 0, 2, foreach=False),
+    "nadam": Cost(2, 1, 2),
+    "radam": Cost(2, 2, 3),
+    "rmsprop": Cost(1, 1, 1),
+    "sgd": NO_COST,
+    "sgd_momentum": Cost(1),
+}
+# Each of these settings, when it is on, keeps one more copy.
+_MORE_STATE = {"adam": ("amsgrad",), "adamw": ("amsgrad",), "sgd": ("momentum",), "rmsprop": ("momentum", "centered")}
+_DECAYS_IN_PLACE = ("adamw", "adafactor", "muon")
+
+
+def kind_of(optimizer: object) -> str | None:
+    """The known optimizer that a name, a class or an object stands for. None for a class that is not known."""
+    if optimizer is None:
+        return "adam"
+    if isinstance(optimizer, str) and normal(optimizer) in _COSTS:
+        return normal(optimizer)
+    if isinstance(optimizer, str) or not hasattr(optimizer, "add_param_group"):
+        hint = did_you_mean(normal(optimizer[:100]), _COSTS) if isinstance(optimizer, str) else ""
+        raise ConfigurationError(
+            f"optimizer={shown(optimizer)} is not an optimizer or the name of one.{hint}",
+            f"Give a torch optimizer, its class, or one of {', '.join(_COSTS)}.",
+        )
+    ancestors = (optimizer if isinstance(optimizer, type) else type(optimizer)).__mro__
+    return next((name for ancestor in ancestors if (name := ancestor.__name__.lower()) in _COSTS), None)
+
+
+def cost_of(kind: str | None, group: Mapping[str, Any]) -> Cost:
+    """`group` has the settings of one parameter group."""
+    if kind is None:
+        return ADAM
+    cost = _COSTS[kind]
+    state = cost.state + sum(bool(group.get(setting)) for setting in _MORE_STATE.get(kind, ()))
+    if group.get("fused"):
+        return Cost(state)
+    # Weight decay that is added to the gradient needs a copy of it.
+    decay = bool(group.get("weight_decay")) and kind not in _DECAYS_IN_PLACE and not group.get("decoupled_weight_decay")
+    return Cost(state, cost.together + decay, cost.in_turn + decay, group.get("foreach", cost.foreach))
+
+
+def notes_on(optimizer: object) -> tuple[str, ...]:
+    if kind_of(optimizer) is not None:
+        return ()
+    name = (optimizer if isinstance(optimizer, type) else type(optimizer)).__name__
+    return (f"The optimizer {name} is not known, and is counted like Adam.",)
+
+
+def first_cost(optimizer: object) -> Cost:
+    """The cost for a model that the optimizer was not built on."""
+    return cost_of(kind_of(optimizer), getattr(optimizer, "param_groups", [{}])[0])

@@ -1,0 +1,92 @@
+"""Sums over a model's weights: all of them, or those that one rank or one block has."""
+
+import heapq
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+from .model import OUTSIDE, Model, Weight
+
+_ITEMSIZES = {"32-true": 4, "64-true": 8, "16-mixed": 4, "bf16-mixed": 4, "16-true": 2, "bf16-true": 2}
+# The largest tensor's part of a transformer block.
+_TENSORS_IN_A_BLOCK = 4
+
+
+class Share(NamedTuple):
+    elements: float = 0
+    #: Bytes.
+    size: float = 0
+    trained: float = 0
+    trained_size: float = 0
+    #: Bytes of optimizer state.
+    state: float = 0
+    #: Bytes that the optimizer borrows during its step.
+    scratch: float = 0
+    #: Bytes of the largest gradient.
+    largest: float = 0
+
+
+class Shares:
+    """A model's weights in one precision and on one kind of device. A precision of None keeps their own types."""
+
+    def __init__(self, model: Model, precision: str | None, accelerator: str) -> None:
+        self._weights, self._equal_blocks = model.weights, model.equal_blocks
+        self._itemsize = precision and _ITEMSIZES[precision]
+        self._foreach = accelerator == "cuda"
+        self.whole = self._sum(model.weights)
+
+    def evenly(self, ranks: int) -> Share:
+        """As a flat buffer is cut."""
+        return Share(*(amount / ranks for amount in self.whole))
+
+    def by_rows(self, ranks: int) -> Share:
+        """Each tensor is cut along its first dimension, which is padded to divide."""
+        return self._sum(self._weights, ranks)
+
+    def by_owner(self, ranks: int) -> Share:
+        """The fullest rank's, where each whole tensor in turn goes to the rank that has least."""
+        if self._equal_blocks:
+            return self._sum(self._weights, ranks)
+        owned: list[list[Weight]] = [[] for _ in range(min(ranks, len(self._weights)) or 1)]
+        loads = [(0, rank) for rank in range(len(owned))]
+        for weight in sorted(self._weights, key=lambda weight: weight.order):
+            load, rank = loads[0]
+            owned[rank].append(weight)
+            heapq.heapreplace(loads, (load + (weight.elements if weight.trained else 1), rank))
+        return max(map(self._sum, owned), key=lambda share: share.trained_size + share.state)
+
+    @cached_property
+    def outside(self) -> Share:
+        """The weights that belong to no block."""
+        return Share() if self._equal_blocks else self._sum(one for one in self._weights if one.block == OUTSIDE)
+
+    @cached_property
+    def block(self) -> Share:
+        """The most that any block has of each."""
+        if self._equal_blocks:
+            return self.evenly(self._equal_blocks)
+        blocks: dict[int, list[Weight]] = {}
+        for weight in self._weights:
+            if weight.block != OUTSIDE:
+                blocks.setdefault(weight.block, []).append(weight)
+        return Share(*map(max, zip(*map(self._sum, blocks.values()), strict=True)))
+
+    def _sum(self, weights: Iterable[Weight], ranks: int = 1) -> Share:
+        elements = size = trained = trained_size = state = together = in_turn = largest = 0.0
+        for weight in weights:
+            count = weight.elements * (-(-weight.rows // ranks) / weight.rows if weight.rows else 1 / ranks)
+            held = count * ((weight.floating and self._itemsize) or weight.itemsize)
+            elements += count
+            size += held
+            if weight.trained:
+                cost = weight.cost
+                tensor = held / (self._equal_blocks * _TENSORS_IN_A_BLOCK or 1)
+                trained += count
+                trained_size += held
+                state += held * cost.state
+                largest = max(largest, tensor)
+                if self._foreach if cost.foreach is None else cost.foreach:
+                    together += held * cost.together
+                else:
+                    in_turn = max(in_turn, tensor * cost.in_turn)
+        return Share(elements, size, trained, trained_size, state, max(together, in_turn), largest)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,7 +22,8 @@ from ..strategies.gather import gather_weights
 from ..strategies.placement import map_tensors, place
 from . import snapshots
 from .checkpoints import storage
-from .data.feed import Feed, Turn
+from .data.dealing import Turn
+from .data.feed import Feed
 from .rank import Rank
 from .settings import non_negative, one_of
 from .update import checked_weight
@@ -285,6 +287,8 @@ def _call_with(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[s
 def _as_rank(runtime: Runtime, work: Callable[[Runtime], T], stoppable: bool, job: Job) -> T:
     with job.watch(stoppable=stoppable):
         rank = runtime._live = Rank(job, runtime.strategy)
+        if (connector := runtime._connector).plan.num_nodes is None:  # MPI's ranks learn their nodes by meeting
+            connector.plan = replace(connector.plan, node_rank=job.plan.node_rank, num_nodes=job.plan.num_nodes)
         try:
             return work(runtime)
         finally:

@@ -17,8 +17,6 @@ from .dealing import Dealer, Seat, Turn, Turns, length_of
 from .indexed import IndexedDealer
 from .streams import SAY_IT_SHARDS_ITSELF, StreamDealer
 
-__all__ = ["Feed", "Turn"]
-
 T = TypeVar("T")
 
 

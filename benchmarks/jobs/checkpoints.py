@@ -1,7 +1,5 @@
 """Saves and loads a sharded model with AdamW's state, beside torch.distributed.checkpoint used by hand.
 
-    python benchmarks/checkpoints.py [--megabytes 100] [--repeats 7] [--accelerator cuda] [--folder DIR] [--json]
-
 Both sides sync their files to disk, save to a new folder, and load into the live FSDP2 tensors from a warm page
 cache. Ours also checks every byte against its checksum before it loads. The second size is ten times the first.
 """
@@ -10,7 +8,6 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -29,7 +26,6 @@ from accelerator_connector.training.checkpoints import storage
 WIDTH = 1024
 # A weight and AdamW's two moments, in fp32.
 LAYER_MEGABYTES = 3 * 4 * WIDTH * WIDTH / 1e6
-OURS, PEER = "accelerator-connector", "torch.distributed.checkpoint"
 
 
 def sharded_state(layers, mesh):
@@ -61,11 +57,11 @@ def load_ours(state, path):
 
 
 SIDES = {
-    OURS: (save_ours, load_ours),
-    PEER: (
+    "torch.distributed.checkpoint": (
         lambda state, path: dcp.save(state, checkpoint_id=path),
         lambda state, path: dcp.load(state, checkpoint_id=path),
     ),
+    "our format": (save_ours, load_ours),
 }
 
 
@@ -96,24 +92,10 @@ def measure(state, folder, repeats):
                 os.sync()
     megabytes = round(sum(tensor.numel() * 4 for tensor in state.values()) / 1e6)
     # The first round warms both sides up.
-    return [
-        {"megabytes": megabytes, "action": action, "side": side, **spread(samples[1:])}
-        for (action, side), samples in times.items()
-    ]
-
-
-def spread(samples):
-    return {"median_s": statistics.median(samples), "min_s": min(samples), "max_s": max(samples)}
-
-
-def report(rows):
-    peer = {(row["megabytes"], row["action"]): row["median_s"] for row in rows if row["side"] == PEER}
-    print(f"{'MB':>6}  {'':4}  {'':28}  {'median':>8}  {'min to max':>16}  of the peer's time")
-    for row in rows:
-        print(
-            f"{row['megabytes']:>6}  {row['action']}  {row['side']:28}  {row['median_s']:>6.3f} s  "
-            f"{row['min_s']:.3f} to {row['max_s']:.3f} s  {row['median_s'] / peer[row['megabytes'], row['action']]:.2f}"
-        )
+    return {
+        f"{action.title()} a sharded checkpoint of {megabytes:,} MB": {side: times[action, side][1:] for side in SIDES}
+        for action in ("save", "load")
+    }
 
 
 def run_rank(rank, arguments, folder):
@@ -124,11 +106,9 @@ def run_rank(rank, arguments, folder):
     dist.init_process_group(backend, f"file://{folder}/rendezvous", rank=rank, world_size=arguments.ranks)
     mesh = init_device_mesh(arguments.accelerator, (arguments.ranks,))
     layers = max(1, round(arguments.megabytes / LAYER_MEGABYTES))
-    rows = [row for scale in (1, 10) for row in measure(sharded_state(layers * scale, mesh), folder, arguments.repeats)]
-    if rank == 0 and arguments.json:
-        print(json.dumps(rows, indent=2))
-    elif rank == 0:
-        report(rows)
+    small, large = (measure(sharded_state(layers * scale, mesh), folder, arguments.repeats) for scale in (1, 10))
+    if rank == 0:
+        print(json.dumps(small | large))
     dist.destroy_process_group()
 
 
@@ -139,7 +119,6 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--folder", help="a folder on the disk to measure (default: the temporary folder)")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         torch.multiprocessing.spawn(run_rank, (arguments, Path(folder).resolve()), nprocs=arguments.ranks)

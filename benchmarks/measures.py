@@ -1,0 +1,120 @@
+"""What is measured beside the peers, and the target for each."""
+
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+
+from .commands import HERE, OURS, PYTHON, interleaved, output_of, result_of, seconds_of, torchrun
+
+SMALL, GPT = HERE / "jobs" / "small.py", HERE / "jobs" / "gpt.py"
+STRATEGIES = ("ddp", "ddp_sharded", "fsdp", "deepspeed_stage_2")
+HAND, TRAINER, RUNTIME, RUN, SCRIPT = "by hand", "our Trainer", "our Runtime", "our run", "our python train.py"
+_NAMES = {"by_hand": HAND, "trainer": TRAINER, "runtime": RUNTIME}
+_MEMORY_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Target:
+    side: str
+    #: The ratio is to the lowest median among these.
+    peers: list[str]
+    bound: float
+    at_least: bool = False
+
+
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    unit: str
+    samples: dict[str, list[float]]
+    targets: list[Target]
+
+    def best_peer(self, target):
+        return min(target.peers, key=lambda peer: median(self.samples[peer]))
+
+    def ratio(self, target):
+        return median(self.samples[target.side]) / median(self.samples[self.best_peer(target)])
+
+
+def explain(accelerator, repeats):
+    sides = {
+        "Lightning": partial(seconds_of, *PYTHON, "-c", "import lightning; lightning.Trainer(logger=False)"),
+        "Fabric": partial(seconds_of, *PYTHON, "-c", "from lightning.fabric import Fabric; Fabric()"),
+        "our explain": partial(seconds_of, *OURS, "explain"),
+    }
+    interleaved(sides, 1)  # compiles the byte code
+    target = Target("our explain", ["Lightning", "Fabric"], 1 / 25)
+    yield Measure("Choosing a strategy, whole process", "s", interleaved(sides, repeats), [target])
+
+
+def startup(accelerator, repeats):
+    peers = [HAND, "Lightning", "Fabric", "Accelerate"]
+    for ranks, bound in ((2, 0.6), (8, 0.25)):
+
+        def job(launcher, side, ranks=ranks):
+            return seconds_of(*(launcher(ranks) if callable(launcher) else launcher), SMALL, side, ranks, accelerator)
+
+        sides = {
+            HAND: partial(job, torchrun, "by_hand"),
+            "Lightning": partial(job, PYTHON, "lightning"),
+            "Fabric": partial(job, PYTHON, "fabric"),
+            "Accelerate": partial(job, torchrun, "accelerate"),
+            RUN: partial(job, [*OURS, "run", "--devices", ranks], "trainer"),
+            SCRIPT: partial(job, PYTHON, "trainer"),
+        }
+        if ranks > _device_count(accelerator):
+            continue
+        targets = [Target(RUN, peers, bound), *[Target(SCRIPT, ["Lightning", "Fabric"], 0.85)] * (ranks == 2)]
+        rounds = repeats if ranks == 2 else min(repeats, 3)
+        yield Measure(f"One step, launch to exit, {ranks} ranks", "s", interleaved(sides, rounds), targets)
+
+
+def step(accelerator, repeats):
+    for ranks in range(1, min(2, _device_count(accelerator)) + 1):
+        samples = _named(result_of(*torchrun(ranks), SMALL, "all", ranks, accelerator, 4 * repeats), scale=1e6)
+        targets = [Target(TRAINER, [HAND], 1.10), Target(RUNTIME, [HAND], 1.05)]
+        yield Measure(f"A step of the small job, {ranks} rank{'s' * (ranks > 1)}", "µs", samples, targets)
+
+
+def throughput(accelerator, repeats):
+    ranks = min(2, _device_count(accelerator))
+    for strategy in STRATEGIES:
+        samples = _named(result_of(*torchrun(ranks), GPT, "speed", strategy, accelerator, 2 * repeats))
+        yield Measure(f"GPT speed, {strategy}", "tokens/s", samples, [Target(TRAINER, [HAND], 0.98, at_least=True)])
+
+
+def memory(accelerator, repeats):
+    ranks, longer = min(2, _device_count(accelerator)), f"{TRAINER}, ten times the steps"
+
+    def peak(*arguments):
+        # Without this, glibc keeps freed tensors, and the resident size says more about luck than about use.
+        return result_of(*torchrun(ranks), GPT, "memory", *arguments, MALLOC_MMAP_THRESHOLD_="65536") / 1e6
+
+    for strategy in STRATEGIES:
+        sides = {
+            HAND: partial(peak, strategy, accelerator, "by_hand", _MEMORY_STEPS),
+            TRAINER: partial(peak, strategy, accelerator, "trainer", _MEMORY_STEPS),
+            longer: partial(peak, strategy, accelerator, "trainer", 10 * _MEMORY_STEPS),
+        }
+        targets = [Target(TRAINER, [HAND], 1.05), Target(longer, [TRAINER], 1.02)]
+        yield Measure(f"GPT peak memory a rank, {strategy}", "MB", interleaved(sides, min(repeats, 2)), targets)
+
+
+def checkpoints(accelerator, repeats):
+    options = ["--ranks", min(2, _device_count(accelerator)), "--accelerator", accelerator, "--repeats", repeats]
+    for title, samples in result_of(*PYTHON, HERE / "jobs" / "checkpoints.py", *options).items():
+        peer, ours = samples
+        yield Measure(title, "s", samples, [Target(ours, [peer], 1.0)])
+
+
+def _named(samples, scale=1):
+    return {_NAMES.get(side, side.title()): [value * scale for value in values] for side, values in samples.items()}
+
+
+def _device_count(accelerator):
+    if accelerator == "cpu":
+        return 1024
+    return int(output_of(*PYTHON, "-c", "import torch; print(torch.cuda.device_count())"))
+
+
+MEASURES = {group.__name__: group for group in (explain, startup, step, throughput, memory, checkpoints)}

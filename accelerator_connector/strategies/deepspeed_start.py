@@ -1,0 +1,159 @@
+"""Starts DeepSpeed on this rank: the config that it is given, and the process-wide state that it expects."""
+
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from math import prod
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
+from deepspeed.utils import groups, logger
+from torch import nn
+
+from ..errors import ConfigurationError
+from ..launchers.variables import setting
+from .deepspeed_config import AUTO, BATCH_KEYS, OFFLOADS, ZERO, UserConfig
+from .engine import Site
+from .precision import LossScaler
+
+_CHECKED_AGAINST_THE_LOOP = ("optimizer", "scheduler", *BATCH_KEYS)
+# DeepSpeed's own bucket takes 2 GB, whatever the model's size.
+_BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 16, 2**20, 2**27
+_DISK_BLOCK = 2**20
+
+
+def device_variables(device: torch.device) -> dict[str, str]:
+    """DeepSpeed takes the local rank for the index of the GPU, which `devices=[2, 3]` makes untrue."""
+    if device.type == "cpu":
+        return {} if "LOCAL_RANK" in os.environ else {"LOCAL_RANK": "0"}
+    names = ["LOCAL_RANK", *({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys())]
+    return {name: str(device.index) for name in names if os.environ.get(name) != str(device.index)}
+
+
+@contextmanager
+def starting(device: torch.device) -> Iterator[None]:
+    accelerator = get_accelerator()
+    if accelerator.device_name() != device.type:
+        raise ConfigurationError(
+            f"DeepSpeed was already loaded for {accelerator.device_name()!r} devices, and the plan uses {device}.",
+            f"Set DS_ACCELERATOR={device.type} before deepspeed is imported.",
+        )
+    # Otherwise the first start on a CPU compiles this op, for a minute or more.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # DeepSpeed calls these by names that torch is retiring, which is nothing that a user can act on.
+    warnings.filterwarnings("ignore", r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
+    with ExitStack() as stack:
+        stack.enter_context(setting(device_variables(device)))
+        logger.addFilter(_is_for_the_user)
+        stack.callback(logger.removeFilter, _is_for_the_user)
+        if device.type == "cpu":
+            # DeepSpeed asks whether the CPU has float16 instructions. torch does without them.
+            accelerator.is_fp16_supported = lambda: True
+            stack.callback(delattr, accelerator, "is_fp16_supported")
+        deepspeed.init_distributed(dist_init_required=False)
+        # DeepSpeed's copy of the group would lack the job's time-out, and outlive the group that it was made from.
+        groups._WORLD_GROUP = dist.group.WORLD
+        yield
+
+
+def full_config(
+    config: UserConfig, module: nn.Module, site: Site, working: torch.dtype, cleanup: ExitStack
+) -> dict[str, Any]:
+    """The user's config over our defaults. The loop accumulates and clips, so DeepSpeed must do neither."""
+    sizes = [prod(getattr(parameter, "ds_shape", parameter.shape)) for parameter in module.parameters()]
+    bucket = min(sum(sizes), max(_SMALLEST_BUCKET, min(sum(sizes) // _BUCKETS, _LARGEST_BUCKET)))
+    scaler, all_bf16 = LossScaler(), working == torch.bfloat16 and site.precision.compute is None
+    defaults = {
+        ZERO: {"reduce_bucket_size": bucket, **_hugging_face_sizes(config, module)},
+        "fp16": {
+            "initial_scale_power": int(scaler.scale).bit_length() - 1,
+            "loss_scale_window": scaler.growth_interval,
+            "hysteresis": 1,
+        },
+        "bf16": {"check_grad_overflow": False},
+    }
+    fixed = {
+        "train_micro_batch_size_per_gpu": site.loop.get("batch_size") or 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "fp16": {"enabled": working == torch.float16},
+        "bf16": {
+            "enabled": working == torch.bfloat16,
+            "bf16_master_weights_and_grads": all_bf16,
+            "bf16_optimizer_states": all_bf16,
+        },
+        "data_types": {"keep_in_fp32_modules": []},
+    }
+    written = {key: value for key, value in config.values.items() if key not in _CHECKED_AGAINST_THE_LOOP}
+    full = _merged(_merged(defaults, written), fixed)
+    if all_bf16 and config.offload_device("offload_optimizer"):
+        raise ConfigurationError(
+            "DeepSpeed cannot offload an optimizer whose weights and state are in bfloat16.",
+            "Use precision='bf16-mixed'.",
+        )
+    for section in OFFLOADS.values():
+        if config.offload_device(section) == "nvme":
+            _prepare_disk(full[ZERO], section, -(-max(sizes) // site.plan.world_size), cleanup)
+    try:
+        DeepSpeedConfig(full)
+    except (ValueError, TypeError, AssertionError, DeepSpeedConfigError) as error:
+        raise ConfigurationError(f"DeepSpeed refuses {config.source}: {error}", "Correct that entry.") from None
+    return full
+
+
+def _hugging_face_sizes(config: UserConfig, module: nn.Module) -> dict[str, int]:
+    """What "auto" means in Transformers' Trainer, for a model that states its hidden size."""
+    stated = (getattr(getattr(layer, "config", None), "hidden_size", None) for layer in module.modules())
+    hidden = next((size for size in stated if isinstance(size, int)), 0)
+    sizes = {
+        "reduce_bucket_size": hidden**2,
+        "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
+        "stage3_param_persistence_threshold": 10 * hidden,
+    }
+    return {key: size for key, size in sizes.items() if hidden and config.values[ZERO].get(key) == AUTO}
+
+
+def _prepare_disk(zero: dict[str, Any], section: str, largest_partition: int, cleanup: ExitStack) -> None:
+    name = deepspeed.ops.op_builder.AsyncIOBuilder.NAME
+    if not deepspeed.ops.__compatible_ops__.get(name) and not deepspeed.git_version_info.installed_ops.get(name):
+        raise ConfigurationError(
+            "Offloading to NVMe needs DeepSpeed's async_io op, which cannot be built here.",
+            "Install a C++ compiler and libaio's headers (apt-get install g++ libaio-dev), or offload to the CPU.",
+        )
+    settings = zero[section]
+    parent = os.path.expanduser(settings.get("nvme_path") or tempfile.gettempdir())
+    try:
+        # DeepSpeed names its files by rank alone, so two jobs in one folder would read each other's weights.
+        settings["nvme_path"] = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="deepspeed-", dir=parent))
+    except OSError as error:
+        raise ConfigurationError(
+            f"The nvme_path {parent} cannot be written to: {error.strerror}.", "Name a folder on a fast local disk."
+        ) from None
+    # The optimizer keeps several buffers of one sub-group's size in memory.
+    zero.setdefault("sub_group_size", _LARGEST_BUCKET)
+    if section == "offload_param":
+        settings.setdefault("buffer_size", (largest_partition // _DISK_BLOCK + 1) * _DISK_BLOCK)
+
+
+def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        if isinstance(value, Mapping):
+            merged[key] = _merged(base.get(key, {}), value)
+        elif value != AUTO and value is not None:
+            merged[key] = value
+    return merged
+
+
+def _is_for_the_user(record: logging.LogRecord) -> bool:
+    # DeepSpeed sees our stand-in, so it would say this of any optimizer.
+    return "untested optimizer" not in str(record.msg)

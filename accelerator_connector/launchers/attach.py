@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ..environments import handover
 from ..errors import ConfigurationError
 from ..selection.plan import Plan
-from . import parent
+from . import horovod, parent, torchrun
 from .children import Children
 from .job import Job
 from .membership import Membership
@@ -25,7 +25,9 @@ current: tuple[Membership, Plan] | None = None
 def join(plan: Plan) -> Job:
     """For a rank that something else started."""
     if current is None:
-        plan, store = existing_store(plan)
+        if plan.environment == "torchelastic":
+            torchrun.follow_agent()
+        plan, store = (horovod.existing_store if plan.environment == "horovod" else existing_store)(plan)
         return enter(plan, store)
     return enter(plan, None)
 

@@ -1,10 +1,13 @@
 """A function that ranks call for a process that is not one of them."""
 
 import contextlib
+import importlib
+import io
 import os
 import random
 import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -36,10 +39,21 @@ class Call:
         return 0
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: object) -> Any:
+        # cloudpickle knows plain modules only, and torch.backends.cudnn and many others are of a subclass.
+        if type(thing) is not ModuleType and issubclass(type(thing), ModuleType):
+            for name, module in list(sys.modules.items()):
+                if module is thing:
+                    return importlib.import_module, (name,)
+        return super().reducer_override(thing)
+
+
 def _pickled(thing: object, what: str) -> bytes:
     """Unlike multiprocessing's pickler, this one copies tensors, and leaves the caller's out of shared memory."""
     try:
-        return bytes(cloudpickle.dumps(thing))
+        _Pickler(buffer := io.BytesIO()).dump(thing)
+        return buffer.getvalue()
     except Exception as error:
         raise ConfigurationError(
             f"{what} cannot be sent to another process: {type(error).__name__}: {error}.",

@@ -73,7 +73,7 @@ def _results(line: Pipe) -> list[Any]:
         line.send("signal", number)
 
     try:
-        with signals.handling(signals.STOP_SIGNALS, pass_on):
+        with signals.handling(signals.STOP_SIGNALS, pass_on) as handlers:
             message = line.first_message()
     except BaseException:
         line.socket.shutdown(socket.SHUT_WR)  # The supervisor ends the ranks, and then closes its end.
@@ -84,6 +84,8 @@ def _results(line: Pipe) -> list[Any]:
     outcome: Outcome = message[0] if message else Outcome(1, failure=lost)
     if stops and (outcome.status == 0 or (outcome.failure and outcome.failure.kind == "died")):
         signal.raise_signal(stops[0])  # The ranks did not take it as a request, so it is the caller's again.
+    else:
+        signals.call_handlers(handlers, stops)
     if outcome.status:
         raise error_of(outcome)
     return [cloudpickle.loads(result) for result in outcome.results]

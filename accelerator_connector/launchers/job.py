@@ -125,9 +125,7 @@ class Job:
                 _requeue(self.plan.requeue_command)
 
     def _exit(self) -> NoReturn:
-        for received in sorted(self._received):
-            if callable(handler := (self._handlers or {}).get(received)):
-                handler(received, None)
+        signals.call_handlers(self._handlers or {}, self._received)
         raise SystemExit(128 + self._progress.signal)
 
 

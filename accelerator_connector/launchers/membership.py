@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..errors import RankError
 from ..selection.plan import Plan
-from . import parent, signals
+from . import parent, signals, torchrun
 from .children import Children
 from .failures import Failure, say, uncaught_error
 from .link import Link
@@ -110,6 +110,8 @@ class Membership:
         self._left, link, error = True, self.link, uncaught_error()
         own = Failure.of(link.rank, error) if error else None
         self._reported = own is None or own.kind != "echo"
+        if own and not link.failure:
+            torchrun.record(own)
         if self._held and own and own.kind == "echo" and not isinstance(error, RankError):
             first = link.failure or link.report(own) or own
             if not (self._quiet or self.children):
@@ -145,6 +147,7 @@ class Membership:
     def _on_failure(self, failure: Failure, frozen: list[list[float]]) -> None:
         """In the link's thread."""
         parent.tell("verdict", failure)
+        torchrun.record(failure)
         if frozen and failure.rank == 0 and not parent.line:
             say(str(failure))  # Nobody may be left to say it.
         for process in frozen:

@@ -118,7 +118,8 @@ def end_descendants() -> None:
 
 
 def print_stack_on_request() -> None:
-    faulthandler.register(STACK_SIGNAL, file=2, all_threads=False)
+    # All threads, since any of them may get the signal when a stopped process wakes. The main one comes last.
+    faulthandler.register(STACK_SIGNAL, file=2, all_threads=True)
 
 
 @contextlib.contextmanager

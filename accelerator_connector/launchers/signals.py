@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 #: A scheduler's request to stop, and the warning that SLURM sends for `--signal=USR1@90`.
@@ -45,6 +45,13 @@ def handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterat
         for number in before:
             signal.signal(number, lambda received, _: handler(received))
         yield before
+
+
+def call_handlers(handlers: Mapping[int, Any], numbers: Iterable[int]) -> None:
+    """Let the handlers that `handling` replaced hear of the signals that they missed."""
+    for number in sorted(set(numbers)):
+        if callable(handler := handlers.get(number)):
+            handler(number, None)
 
 
 @contextlib.contextmanager

@@ -55,6 +55,9 @@ LAUNCHERS = {
     "subprocess": Launcher(join=rerun.join),
     "spawn": Launcher(run=_spawn),
     "fork": Launcher(run=_fork),
+    # Their ranks are plain processes, which take their device and open their rendezvous themselves.
+    "xla": Launcher(run=_spawn),
+    "horovod": Launcher(run=_spawn),
 }
 
 

@@ -1,25 +1,29 @@
 """A small job for the launchers' tests, and cheap ways to run it."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
-import socket
 import sys
-import textwrap
 import time
 from datetime import timedelta
 from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from accelerator_connector import resolve
 from accelerator_connector.launchers import start
 
-# The promise is 5 s. A busy machine gets some more.
-PROMPTLY = 5 + 2 * max(0.0, os.getloadavg()[0] - 1)
+from ..ports import free_port
+
+
+def stretched(seconds):
+    """`seconds` on an idle machine, and more in step with the load. A hang lasts ten minutes, so it still fails."""
+    return seconds * min(max(1.0, os.getloadavg()[0] / os.cpu_count() / 1.5), 8)
+
+
+def promptly():
+    return stretched(5)
 
 
 def join_group(job):
@@ -94,11 +98,6 @@ def run(work, strategy="ddp_fork", devices=2, **flags):
     return start.once(plan, lambda: start.run_ranks(plan, work))
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def by_hand(rank, size, port):
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_PORT": port}
     return {"MASTER_ADDR": "127.0.0.1", **{name: str(value) for name, value in numbers.items()}}
@@ -135,13 +134,6 @@ def external(work, size=2, **flags):
     )
 
 
-def script(body, path="train.py"):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    header = "import os, signal, sys, time\nfrom pathlib import Path\nfrom tests.launchers.support import *\n"
-    Path(path).write_text(header + textwrap.dedent(body))
-    return path
-
-
 def last_lines(text, count=2):
     return "\n".join(text.strip().splitlines()[-count:])
 
@@ -151,23 +143,3 @@ def wait_until(condition, seconds=90):
     while not condition():
         assert time.monotonic() < deadline, f"still not so after {seconds:.0f} s"
         time.sleep(0.02)
-
-
-def wait_for_ranks(count=2):
-    paths = [Path(f"pid{rank}") for rank in range(count)]
-    wait_until(lambda: all(path.exists() and path.read_text() for path in paths))
-    return [int(path.read_text()) for path in paths]
-
-
-def alive(processes):
-    living = []
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                living.append(process)
-    return living
-
-
-def family(pid):
-    process = psutil.Process(pid)
-    return [process, *process.children(recursive=True)]

@@ -20,7 +20,8 @@ from accelerator_connector import ConfigurationError, launch, rank_zero_only, re
 from accelerator_connector.errors import CheckpointError, RankError
 from accelerator_connector.launchers import delegate, start, variables
 
-from .support import die, explode, forks, free_port, join_group, last_lines, run, sum_of_ranks, total
+from ..ports import free_port
+from .support import die, explode, forks, join_group, last_lines, run, sum_of_ranks, total
 
 
 def rank():

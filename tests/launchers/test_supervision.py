@@ -13,28 +13,27 @@ from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
-from torch.utils.data import DataLoader
 
 from accelerator_connector import ConfigurationError, launch, resolve
 from accelerator_connector.errors import RankError
 from accelerator_connector.launchers import failures, start
-from accelerator_connector.launchers.processes import guard_worker
 
+from ..ports import free_port
 from .support import (
-    PROMPTLY,
     by_hand,
     die,
     explode,
     external,
     forks,
-    free_port,
     freeze,
     hog_the_gil,
     join_group,
     last_lines,
+    promptly,
     run,
     since_fault,
     steps,
+    stretched,
     sum_of_ranks,
     take_a_long_nap,
     total,
@@ -50,8 +49,6 @@ def saved_steps(count=2):
 @pytest.mark.parametrize(
     ("strategy", "rank", "fault", "words"),
     [
-        ("ddp_spawn", 1, explode, "failed with ValueError: the loss is on fire"),
-        ("ddp_spawn", 1, die, "was killed by SIGKILL"),
         ("ddp_fork", 0, die, "was killed by SIGKILL"),
         slow("ddp_fork", 0, explode, "failed with ValueError: the loss is on fire"),
         slow("ddp_fork", 2, partial(sys.exit, 3), "failed with SystemExit: 3"),
@@ -60,7 +57,7 @@ def saved_steps(count=2):
 def test_the_first_failure_is_named_and_not_its_echoes(strategy, rank, fault, words):
     with pytest.raises(RankError) as caught:
         run(partial(steps, rank=rank, do=fault), strategy, devices=3)
-    assert since_fault() < PROMPTLY
+    assert since_fault() < promptly()
     assert last_lines(str(caught.value), 1) == f"rank {rank} {words}"
     assert "Connection" not in str(caught.value)
 
@@ -76,7 +73,7 @@ def test_the_first_failure_is_named_and_not_its_echoes(strategy, rank, fault, wo
 )
 def test_ranks_with_no_parent_of_ours_all_name_the_first_failure(rank, fault, words):
     ends = external(partial(steps, rank=rank, do=fault), size=3)
-    assert since_fault() < PROMPTLY
+    assert since_fault() < promptly()
     for number, (status, output) in enumerate(ends):
         assert status != 0
         assert (number, fault) == (rank, die) or f"rank {rank} {words}" in last_lines(output), output
@@ -106,7 +103,6 @@ def test_ranks_that_all_raise_alike_can_go_on():
 @pytest.mark.parametrize(
     ("rank", "fault", "frame"),
     [
-        (1, take_a_long_nap, "take_a_long_nap"),
         slow(0, take_a_long_nap, "take_a_long_nap"),
         slow(1, hog_the_gil, "hog_the_gil"),
         slow(0, hog_the_gil, "hog_the_gil"),
@@ -115,10 +111,11 @@ def test_ranks_that_all_raise_alike_can_go_on():
     ],
 )
 def test_a_stalled_rank_is_named_with_its_stack(rank, fault, frame, capfd, monkeypatch):
-    monkeypatch.setattr(failures, "NOTICE_SECONDS", 1.2)
-    with pytest.raises(RankError) as caught, contextlib.redirect_stderr(open(2, "w", closefd=False)):  # noqa: SIM115
-        run(partial(steps, rank=rank, do=fault), devices=3, timeout=2)
-    assert 2 - 0.5 < since_fault() < 2 + PROMPTLY
+    timeout = stretched(2)
+    monkeypatch.setattr(failures, "NOTICE_SECONDS", 0.6 * timeout)
+    with pytest.raises(RankError) as caught, contextlib.redirect_stderr(open(2, "w", closefd=False)):
+        run(partial(steps, rank=rank, do=fault), devices=3, timeout=timeout)
+    assert 0.75 * timeout < since_fault() < timeout + promptly()
     output = capfd.readouterr().err + str(caught.value)
     assert last_lines(output, 1).startswith(f"rank {rank} stalled") and f"in {frame}" in output
     assert f"still waiting for rank {rank}" in output
@@ -127,7 +124,7 @@ def test_a_stalled_rank_is_named_with_its_stack(rank, fault, frame, capfd, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_frozen_rank_with_no_parent_of_ours_is_ended_by_its_neighbour(rank):
-    ends = external(partial(steps, rank=rank, do=hog_the_gil), timeout=2)
+    ends = external(partial(steps, rank=rank, do=hog_the_gil), timeout=stretched(2))
     assert ends[rank][0] == -signal.SIGKILL and "in hog_the_gil" in ends[rank][1]
     assert ends[1 - rank][0] == 1 and f"rank {rank} stalled" in last_lines(ends[1 - rank][1])
 
@@ -140,18 +137,24 @@ def test_a_stall_after_the_last_mark_is_found_when_the_collective_times_out():
         take_a_long_nap() if job.plan.global_rank == 1 else total(1)
 
     with pytest.raises(RankError, match=r"(?s)in take_a_long_nap.*rank 1 stalled"):
-        run(work, devices=3, timeout=1.5)
+        run(work, devices=3, timeout=stretched(1.5))
 
 
 @pytest.mark.slow
 def test_the_timeout_spares_ranks_that_make_progress_or_are_all_slow():
+    timeout = stretched(1.5)
+
     def work(job):
-        steps(job, count=700)
+        join_group(job)
+        for _ in range(8):
+            job.mark()
+            time.sleep(timeout / 6 * job.plan.global_rank)
+            total(1)
         job.meet("together again")
-        time.sleep(3)
+        time.sleep(1.4 * timeout)
         return total(1)
 
-    assert run(work, timeout=1.5) == [2, 2]
+    assert run(work, timeout=timeout) == [2, 2]
 
 
 def test_the_timeout_spares_a_single_process():
@@ -167,7 +170,7 @@ def test_the_timeout_spares_a_single_process():
 )
 def test_a_meeting_names_the_absent(other, words):
     with pytest.raises(RankError, match=words):
-        run(lambda job: other() if job.plan.global_rank else job.meet("save_checkpoint"), timeout=1.5)
+        run(lambda job: other() if job.plan.global_rank else job.meet("save_checkpoint"), timeout=stretched(1.5))
 
 
 def test_ranks_at_different_meetings_do_not_wait_for_the_timeout():
@@ -346,24 +349,3 @@ def test_a_stop_that_no_rank_is_ready_for_ends_the_caller_as_usual():
         run(lambda job: (os.kill(me, signal.SIGTERM), take_a_long_nap()))
 
     assert forks(caller, [{}])[0][0] == -signal.SIGTERM
-
-
-def test_guarded_workers_sit_out_a_stop_sent_to_the_whole_job():
-    def work(job):
-        loader = DataLoader(range(10**6), num_workers=1, worker_init_fn=lambda _: guard_worker())
-        with job.watch(stoppable=True):
-            for step, _ in enumerate(loader):
-                job.meet("in step")
-                if step == 2 and job.plan.global_rank == 0:
-                    os.system("kill -TERM 0")
-                if job.must_stop(step):
-                    time.sleep(0.3)
-                    Path(f"saved{job.plan.global_rank}").write_text(str(step))
-                    job.exit_stopped()
-
-    def caller():
-        os.setsid()  # The signal then reaches this job alone.
-        run(work)
-
-    [(status, output)] = forks(caller, [{}])
-    assert status == 143 and len(saved_steps()) == 1, output

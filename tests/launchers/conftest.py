@@ -1,0 +1,27 @@
+import subprocess
+import sys
+
+import pytest
+
+from ..processes import started
+from .jobs import Started
+
+
+@pytest.fixture(scope="session")
+def _warm_interpreter():
+    with started(sys.executable, "-m", "tests.launchers.warm", stdin=subprocess.PIPE, stdout=None, stderr=None) as one:
+        yield one
+
+
+@pytest.fixture
+def start(_warm_interpreter):
+    """Starts `python *words`. Whatever is left of it ends with the test."""
+    jobs = []
+
+    def start(words, **env):
+        jobs.append(Started(_warm_interpreter, f"job{len(jobs)}", words, {k: str(v) for k, v in env.items()}))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.end()

@@ -1,0 +1,184 @@
+"""What a user sees when a Trainer's job goes wrong, under each of our launchers."""
+
+import os
+import re
+import signal
+import socket
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from accelerator_connector.training.checkpoints.summary import summarize
+
+from ..helpers import assert_same_weights
+from ..ports import free_port
+from .faulty import FAULT_STEP, plain_weights
+from .jobs import faulty_command, steps_of
+from .support import last_lines, promptly, since_fault, stretched
+
+# The subprocess and spawn launchers import torch anew for each job.
+SUBPROCESS, SPAWN = (pytest.param(name, marks=pytest.mark.slow) for name in ("subprocess", "spawn"))
+under_each_launcher = pytest.mark.parametrize("launcher", [SUBPROCESS, SPAWN, "fork", "run"])
+
+
+def in_training(job):
+    job.wait_for(lambda: len(steps_of(0)) > 1 and len(steps_of(1)) > 1)
+    return job
+
+
+@under_each_launcher
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("explode", "rank 1 failed with ValueError: the loss is on fire"), ("die", "rank 1 was killed by SIGKILL")],
+    ids=["raises", "is killed"],
+)
+def test_the_job_ends_and_names_the_rank_that(fault, words, launcher, start):
+    job = start(faulty_command(launcher, fault=fault))
+    assert job.wait() > 0
+    assert since_fault() < promptly()
+    assert last_lines(job.output, 1).endswith(words), job.output
+    assert "Connection" not in job.output and (fault == "die" or "in explode" in job.output), job.output
+    job.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_the_subprocess_launchers_parent_names_itself(start):
+    job = start(faulty_command("subprocess", fault="explode", rank=0))
+    assert job.wait() == 1
+    assert since_fault() < promptly()
+    assert last_lines(job.output, 1).endswith("rank 0 failed with ValueError: the loss is on fire"), job.output
+    assert "Connection" not in job.output, job.output
+    job.assert_nothing_is_left()
+
+
+@under_each_launcher
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)], ids=["Ctrl-C", "parent killed"]
+)
+def test_no_process_is_left_after(send, number, launcher, start):
+    # One rank sleeps, so the other is deaf inside a collective. Each has a loader worker.
+    job = start(faulty_command(launcher, fault="take_a_long_nap"))
+    job.wait_for(lambda: Path("fault").exists() and FAULT_STEP in steps_of(0))
+    assert len(job.processes()) >= 4
+    send(job.pid, number)
+    job.assert_nothing_is_left()
+    assert job.wait() in (-number, 128 + number), job.output
+
+
+@under_each_launcher
+def test_a_stalled_rank_is_announced_and_then_named_with_its_stack(launcher, start):
+    timeout = stretched(2)
+    # Spawned ranks do not run the script, so they keep the 30 s between notices.
+    job = start(faulty_command(launcher, {"timeout": timeout}, fault="take_a_long_nap", notice=timeout / 2))
+    assert job.wait() == 1
+    assert 0.75 * timeout < since_fault() < timeout + promptly()
+    assert "rank 1 stalled" in last_lines(job.output, 1) and "in take_a_long_nap" in job.output, job.output
+    assert launcher == "spawn" or "still waiting for rank 1" in job.output, job.output
+    job.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("launcher", [SUBPROCESS, "run"])
+def test_a_rank_that_never_comes_to_fit_is_named_with_its_stack(launcher, start):
+    timeout = stretched(1.5)
+    job = start(faulty_command(launcher, {"timeout": timeout}, before_fit="take_a_long_nap", notice=timeout / 2))
+    assert job.wait() == 1
+    assert "rank 1 never arrived" in last_lines(job.output, 1), job.output
+    assert "in take_a_long_nap" in job.output, job.output
+    job.assert_nothing_is_left()
+
+
+def node(number, port):
+    return {"NODE_RANK": number, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+
+
+@under_each_launcher
+def test_a_node_that_never_arrives_is_named(launcher, start):
+    flags = {"num_nodes": 2, "timeout": stretched(1)}
+    job = start(faulty_command(launcher, flags, notice=0.4), **node(0, free_port()))
+    assert job.wait() == 1
+    assert re.search("(node 1|rank 2, rank 3) never arrived", last_lines(job.output, 1)), job.output
+    assert launcher == "spawn" or "still waiting for" in job.output, job.output
+    job.assert_nothing_is_left()
+
+
+@under_each_launcher
+def test_ranks_whose_plans_differ_are_refused_with_the_difference(launcher, start):
+    other = {"precision": "64-true"}
+    if launcher in ("subprocess", "run"):
+        jobs = [start(faulty_command(launcher, flags_of_rank_1=other))]
+    else:  # One node's ranks all get the caller's plan, so it takes two.
+        port, words = free_port(), faulty_command(launcher, {"num_nodes": 2}, flags_of_rank_1=other)
+        jobs = [start(words, **node(number, port)) for number in range(2)]
+    for job in jobs:
+        assert job.wait() > 0
+        assert "has precision='64-true', but rank 0 has precision='32-true'" in last_lines(job.output), job.output
+        job.assert_nothing_is_left()
+    assert not steps_of(0)
+
+
+@under_each_launcher
+def test_a_busy_port_is_named(launcher, start):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        job = start(faulty_command(launcher), MASTER_PORT=port)
+        assert job.wait() > 0
+    assert f"port {port} is already in use" in last_lines(job.output), job.output
+    job.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "send", "number"),
+    [
+        pytest.param("subprocess", os.killpg, signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("spawn", os.killpg, signal.SIGTERM, marks=pytest.mark.slow),
+        ("fork", os.killpg, signal.SIGUSR1),
+        ("run", os.kill, signal.SIGTERM),
+    ],
+)
+def test_a_stop_signal_saves_at_one_step_and_last_carries_on(launcher, send, number, start):
+    job = in_training(start(faulty_command(launcher)))
+    listening = {c.laddr.ip for process in job.processes() for c in _connections(process) if c.status == "LISTEN"}
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+    sent = time.monotonic()
+    send(job.pid, number)
+    assert job.wait() == 128 + number, job.output
+    assert time.monotonic() - sent < promptly()
+    assert last_lines(job.output, 1).endswith(f"stopped by {number.name}") and "Traceback" not in job.output, job.output
+    job.assert_nothing_is_left()
+    saved = summarize("last.ckpt")[0]["global_step"]
+    assert steps_of(0) == steps_of(1) == list(range(saved))
+    assert not Path("weights.pt").exists()
+    assert Path("users-handler").exists()
+
+    # The script also checks that its handlers and variables are as they were.
+    job = start(faulty_command(launcher, {"max_steps": saved + 3}))
+    assert job.wait() == 0, job.output
+    assert steps_of(0) == steps_of(1) == list(range(saved + 3))
+    assert_same_weights(torch.load("weights.pt"), plain_weights(saved + 3))
+    job.assert_nothing_is_left()
+
+
+def _connections(process):
+    try:
+        return process.net_connections("inet")
+    except psutil.Error:  # A loader worker whose epoch has just ended.
+        return []
+
+
+def test_a_signal_during_backward_is_saved_after_the_step(start):
+    job = start(faulty_command("run", fault="signal_in_backward"))
+    assert job.wait() == 128 + signal.SIGUSR1, job.output
+    saved = summarize("last.ckpt")[0]["global_step"]
+    assert saved > FAULT_STEP and steps_of(0) == steps_of(1) == list(range(saved))
+    job = start(faulty_command("fork", {"max_steps": saved + 1}))
+    assert job.wait() == 0, job.output
+    assert_same_weights(torch.load("weights.pt"), plain_weights(saved + 1))
+
+
+def test_only_rank_zero_saving_is_a_timed_error_that_names_the_other(start):
+    job = start(faulty_command("run", {"timeout": stretched(1.5)}, fault="save_alone", rank=0))
+    assert job.wait() == 1
+    assert "rank 1 did not come to save_checkpoint" in last_lines(job.output, 1), job.output

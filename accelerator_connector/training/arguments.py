@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import ConfigurationError
-from . import settings
+from . import folders, settings
 from .callbacks import ModelCheckpoint
-from .callbacks.base import Monitor
 from .hooks import check_callback
-from .loggers import CSVLogger
+from .loggers import CSVLogger, SilentLogger
 from .module import defined_by_user
 
 _EPOCHS_WITHOUT_A_LIMIT = 1000
@@ -28,9 +27,9 @@ class Arguments:
         gradient_clip_algorithm: str | None = "norm",
         callbacks: Any = None,
         logger: Any = True,
-        log_every_n_steps: int = 50,
-        enable_checkpointing: bool = True,
-        enable_progress_bar: bool = True,
+        log_every_n_steps: int | None = 50,
+        enable_checkpointing: bool | None = True,
+        enable_progress_bar: bool | None = True,
         default_root_dir: str | os.PathLike[str] | None = None,
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
@@ -38,7 +37,7 @@ class Arguments:
         limit_predict_batches: int | float | None = None,
         check_val_every_n_epoch: int | None = 1,
         val_check_interval: int | float | None = None,
-        num_sanity_val_steps: int = 0,
+        num_sanity_val_steps: int | None = 0,
         fast_dev_run: bool | int = False,
         use_distributed_sampler: bool = True,
         **flags: Any,
@@ -55,29 +54,28 @@ class Arguments:
         self.gradient_clip_algorithm = settings.one_of(
             "gradient_clip_algorithm", gradient_clip_algorithm or "norm", ("norm", "value")
         )
-        self.log_every_n_steps = settings.whole_number("log_every_n_steps", log_every_n_steps, 1)
+        self.log_every_n_steps = settings.optional_whole_number("log_every_n_steps", log_every_n_steps, 1) or 50
         self.enable_progress_bar = settings.switch("enable_progress_bar", enable_progress_bar)
-        self.default_root_dir = _absolute(default_root_dir)
+        self.default_root_dir = folders.absolute("default_root_dir", default_root_dir or ".")
         self.limit_train_batches = settings.count_or_fraction("limit_train_batches", limit_train_batches)
         self.limit_val_batches = settings.count_or_fraction("limit_val_batches", limit_val_batches)
         self.limit_test_batches = settings.count_or_fraction("limit_test_batches", limit_test_batches)
         self.limit_predict_batches = settings.count_or_fraction("limit_predict_batches", limit_predict_batches)
         every = settings.optional_whole_number("check_val_every_n_epoch", check_val_every_n_epoch, 1)
-        self.check_val_every_n_epoch = every or 1
-        self.val_check_interval = settings.count_or_fraction("val_check_interval", val_check_interval) or None
-        self.num_sanity_val_steps = settings.whole_number("num_sanity_val_steps", num_sanity_val_steps, -1)
+        self.check_val_every_n_epoch = every
+        self.val_check_interval = settings.count_or_fraction("val_check_interval", val_check_interval, least=1)
+        self.num_sanity_val_steps = settings.whole_number("num_sanity_val_steps", num_sanity_val_steps or 0, -1)
         self.use_distributed_sampler = settings.switch("use_distributed_sampler", use_distributed_sampler)
         self.loggers = _loggers(logger)
         self.callbacks = _callbacks(callbacks, settings.switch("enable_checkpointing", enable_checkpointing))
 
-        trial = int(fast_dev_run) if isinstance(fast_dev_run, bool) else fast_dev_run
-        self.fast_dev_run = settings.whole_number("fast_dev_run", trial, 0)
+        self.fast_dev_run = settings.count_or_switch("fast_dev_run", fast_dev_run)
         if self.fast_dev_run:
             self.max_epochs, self.max_steps, self.check_val_every_n_epoch = 1, -1, 1
             self.limit_train_batches = self.limit_val_batches = self.fast_dev_run
             self.limit_test_batches = self.limit_predict_batches = self.fast_dev_run
-            self.val_check_interval, self.num_sanity_val_steps, self.loggers = None, 0, []
-            self.callbacks = [callback for callback in self.callbacks if not isinstance(callback, Monitor)]
+            self.val_check_interval, self.num_sanity_val_steps = None, 0
+            self.loggers = [SilentLogger()] if self.loggers else []
         self._start(settings.connector_flags(flags, known=list(Arguments.__init__.__annotations__)))
 
     def _start(self, flags: dict[str, Any]) -> None:
@@ -89,9 +87,8 @@ class Arguments:
             return
         self._callbacks_from = module
         own = _callbacks(module.configure_callbacks(), default_saver=None)
-        replaced = {type(callback) for callback in own}
-        own = [callback for callback in own if not (self.fast_dev_run and isinstance(callback, Monitor))]
-        self.callbacks = _in_order([one for one in self.callbacks if type(one) not in replaced] + own)
+        kept = [one for one in self.callbacks if not any(isinstance(new, type(one)) for new in own)]
+        self.callbacks = _in_order(kept + own)
 
     def _callback_states(self) -> dict[str, Any]:
         return {key: state for key, callback in self._keyed_callbacks() if (state := callback.state_dict())}
@@ -108,11 +105,6 @@ class Arguments:
                 key = getattr(callback, "state_key", type(callback).__qualname__)
                 seen[key] += 1
                 yield key if seen[key] == 1 else f"{key} {seen[key]}", callback
-
-
-def _absolute(folder: str | os.PathLike[str] | None) -> str:
-    text = os.fspath(folder or ".")
-    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
 def _loggers(given: Any) -> list[Any]:

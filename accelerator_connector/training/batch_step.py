@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..errors import ConfigurationError
-from .data.feed import Turn
+from .data.dealing import Turn
 from .filler import leaving_no_trace
 from .run import Run
 from .signatures import takes_positional
 from .update import Update, checked_weight
 
 _RETURN = 'Return the mean loss, or {"loss": loss, "weight": count}; a weight of 0 skips a batch.'
+_EVERY_ROUND = ("on_train_batch_start", "on_after_backward", "on_train_batch_end")
 
 
 class BatchStep:
@@ -22,6 +22,8 @@ class BatchStep:
         self._mark = run.rank.job.mark
         self._before_backward = run.hooks.of["on_before_backward"]
         self._after_backward = run.hooks.of["on_after_backward"]
+        #: Batch hooks run on every rank in every round, since they may save, or change weights and gradients.
+        self.has_hooks = any(run.hooks.of[event] for event in _EVERY_ROUND)
         self._takes_index = takes_positional(run.module.training_step, 2)  # type: ignore[arg-type]
         #: Whether steps return a weight. The ranks settle it in their first round, as it costs a collective a step.
         self._weighted: bool | None = None
@@ -42,9 +44,7 @@ class BatchStep:
         arguments = (batch, turn.index) if self._takes_index else (batch,)
         if turn.size:
             self._output = self._engine.train_batch(arguments, self._weigh)
-            for hook in self._after_backward:
-                hook()
-        elif self._engine.trains_in_lockstep:
+        elif self._engine.trains_in_lockstep or self.has_hooks:
             with leaving_no_trace(self._engine):
                 self._output = self._engine.train_batch(arguments, self._weigh)
         else:
@@ -54,6 +54,8 @@ class BatchStep:
                 self._update.count(0.0)
             self._mark()
             self._engine.idle()
+        for hook in self._after_backward:
+            hook()
 
     def _weigh(self, output: Any) -> Tensor:
         loss, weight = (output.get("loss"), output.get("weight")) if isinstance(output, Mapping) else (output, None)
@@ -85,7 +87,7 @@ class BatchStep:
 
 def for_hooks(output: Any) -> dict[str, Any]:
     """A step's output as `on_train_batch_end` gets it."""
-    entries = dict(output) if isinstance(output, Mapping) else {"loss": torch.zeros(()) if output is None else output}
+    entries = dict(output) if isinstance(output, Mapping) else {"loss": output}
     return {**entries, "loss": entries["loss"].detach()}
 
 

@@ -47,9 +47,12 @@ def perform(trainer: "Trainer", task: Task, in_caller: bool, runtime: "Runtime")
     """Returns the outcome on the ranks that report one. `in_caller`: the caller's objects are this rank's own."""
     rank = runtime._join()
     run = trainer._run = Run(trainer, task, rank)
+    trainer.lightning_module = task.module
     try:
         checkpoint = _read_checkpoint(trainer, task, rank)
-        with run.active():
+        with rank.advising_on_memory(), run.active():
+            if checkpoint:  # before the loaders are made, which may depend on it
+                load_user_entries(run, checkpoint[1])
             result, entries = _fit(run, checkpoint) if task.stage == "fit" else _evaluate(run, checkpoint)
     finally:
         trainer._values, trainer._run = run.metrics.values, None
@@ -79,7 +82,7 @@ def checkpoint_tree(trainer: "Trainer", task: Task, engine: Engine, entries: dic
             "strategy": plan.strategy,
             "world_size": plan.world_size,
             "precision": plan.precision,
-            "folder": trainer._folder,
+            "folder": trainer._run_folder.path,
         },
     }
 
@@ -99,23 +102,21 @@ def _evaluate(run: Run, checkpoint: tuple[str, dict[str, Any]] | None) -> tuple[
     with run.set_up(None) as engine:
         if checkpoint:
             path, tree = checkpoint
-            weights = checked_weights(engine, tree.get("model", {}), tree.get("tied", {}), path)
-            load_user_entries(run, tree)
-            engine.load_weights(weights)
+            engine.load_weights(checked_weights(engine, tree.get("model", {}), tree.get("tied", {}), path))
         values = evaluation.run()
-        return evaluation.outputs() if kind.keeps_outputs else evaluation.by_loader(values), None
+        return evaluation.outputs() if run.task.stage == "predict" else evaluation.by_loader(values), None
 
 
 def _read_checkpoint(trainer: "Trainer", task: Task, rank: Rank) -> tuple[str, dict[str, Any]] | None:
     asked = task.ckpt_path
     word = asked.strip().lower() if isinstance(asked, str) else None
-    trainer._protected_checkpoint = None if word == "last" or asked is None else str(asked)
+    trainer._protected_checkpoint = None
     if asked is None:
         return None
     savers = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
     finders = {
         "last": lambda: folders.newest_checkpoint(trainer.default_root_dir, [s.dirpath for s in savers if s.dirpath]),
-        "best": lambda: next((saver.best_model_path for saver in savers), None),
+        "best": lambda: next((saver.best_model_path for saver in sorted(savers, key=lambda s: not s.monitor)), None),
     }
     path = rank.collectives.share(finders.get(word or "", lambda: asked)() if rank.plan.global_rank == 0 else None)
     if not path and (word, task.stage) == ("last", "fit"):
@@ -127,6 +128,8 @@ def _read_checkpoint(trainer: "Trainer", task: Task, rank: Rank) -> tuple[str, d
         )
     tree = storage.read(path, rank.collectives)
     folder = tree.get("run", {}).get("folder")
-    if word == "last" and trainer._folder is None and folder and folder.startswith(trainer.default_root_dir):
-        trainer._folder = folder  # the same run goes on
+    if word != "last":
+        trainer._protected_checkpoint = folders.absolute("ckpt_path", path)
+    elif folder and folder.startswith(f"{trainer.default_root_dir}/"):
+        trainer._run_folder.path = trainer._run_folder.path or folder  # the same run goes on
     return str(path), tree

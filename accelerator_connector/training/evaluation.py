@@ -1,6 +1,6 @@
 """Validation, test and prediction: each sample once, on one rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,6 @@ class Kind:
     word: str
     loader_hook: str
     limit: str
-    keeps_outputs: bool = False
 
     @property
     def step(self) -> str:
@@ -35,15 +34,18 @@ class Kind:
 KINDS = {
     "validate": Kind("validation", "val_dataloader", "limit_val_batches"),
     "test": Kind("test", "test_dataloader", "limit_test_batches"),
-    "predict": Kind("predict", "predict_dataloader", "limit_predict_batches", keeps_outputs=True),
+    "predict": Kind("predict", "predict_dataloader", "limit_predict_batches"),
 }
 
 
 class Evaluation:
     def __init__(self, run: Run, kind: Kind, loaders: Any) -> None:
         self._run, self._kind = run, kind
-        self._several = isinstance(loaders, (list, tuple)) and any(isinstance(one, DataLoader) for one in loaders)
-        self._feeds = [run.feed(loader) for loader in (loaders if self._several else [loaders])]
+        if kind.word == "validation":
+            run.trainer.val_dataloaders = loaders
+        parts = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
+        several = isinstance(parts, (list, tuple)) and any(isinstance(part, DataLoader) for part in parts)
+        self._feeds = [run.feed(loader) for loader in (parts if several else [loaders])]
         amount = getattr(run.trainer, kind.limit)
         self._limits = [batches_for(kind.limit, amount, feed.rounds) for feed in self._feeds]
         self._outputs: list[list[Any]] = []
@@ -59,12 +61,15 @@ class Evaluation:
             run.hooks.run(f"on_{word}_epoch_start")
             limits = self._limits if at_most is None else [min(at_most, limit or at_most) for limit in self._limits]
             self._outputs = [self._pass(index, limit, between_batches) for index, limit in enumerate(limits)]
+            run.rank.job.meet(f"the end of the {word} batches")
+            last_step = metrics.unwritten_steps()
             # Reduced before the hooks as well, so that they find the epoch's values in callback_metrics.
-            values = {**metrics.reduce_step(), **metrics.reduce_epoch()}
+            values = metrics.reduce_epoch()
             run.hooks.run(f"on_{word}_epoch_end")
             values.update(metrics.end_epoch())
             if not run.trainer.sanity_checking:
-                run.write(values, max(run.trainer.global_step - 1, 0))
+                run.write({**last_step, **values}, max(run.trainer.global_step - 1, 0))
+            metrics.scope.closed = True
             run.hooks.run(f"on_{word}_end")
         metrics.scope = outer_scope
         return values
@@ -92,6 +97,7 @@ class Evaluation:
         engine, metrics, outputs = run.engine, run.metrics, []
         place = run.hooks.placing(engine.place, run.rank.device, index)
         step = self._step(index)
+        before, after = (run.hooks.for_loader(f"on_{word}_batch_{edge}", index) for edge in ("start", "end"))
         feed.fillers = engine.evaluates_in_lockstep
         metrics.loader_suffix = self._suffix(index)
         run.progress.begin(word, rounds_of(feed, limit))
@@ -102,10 +108,12 @@ class Evaluation:
                 metrics.step += 1
                 if turn.size:
                     batch = place(turn.batch)
-                    run.hooks.run_for_batch(f"on_{word}_batch_start", (batch, turn.index), index)
+                    for hook in before:
+                        hook(batch, turn.index)
                     output = step(batch, turn.index)
-                    run.hooks.run_for_batch(f"on_{word}_batch_end", (output, batch, turn.index), index)
-                    if self._kind.keeps_outputs:
+                    for hook in after:
+                        hook(output, batch, turn.index)
+                    if run.task.keeps_outputs:
                         outputs.append(map_tensors(output, lambda tensor: tensor.detach().cpu()))
                 elif feed.fillers:
                     with leaving_no_trace(engine):

@@ -2,8 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -22,22 +22,38 @@ _CONTAINERS = (list, dict, set, deque)
 def leaving_no_trace(engine: Engine) -> Iterator[None]:
     """Undoes what a step does to buffers, torchmetrics objects, the model's own attributes and random state."""
     module = engine.module
-    owners = [module, *(layer for layer in module.modules() if layer is not module and is_metric_object(layer))]
-    attributes = [(owner, name, value) for owner in owners for name, value in _own_attributes(owner).items()]
-    contents = [(value, copy.copy(value)) for _, _, value in attributes if isinstance(value, _CONTAINERS)]
-    tensors = [value for _, _, value in attributes if isinstance(value, Tensor) and not value.requires_grad]
     # Synchronised layers take in the other ranks' real batches, and must keep that.
     buffers = () if engine.batchnorm and module.training else module.buffers()
-    values = [(tensor, tensor.clone()) for tensor in chain(tensors, buffers)]
     random_state = randomness.capture(engine.site.device)
     if engine.batchnorm:
         engine.batchnorm.counts = False
     try:
-        yield
+        with _restoring([module, *_metric_objects(module)], buffers):
+            yield
     finally:
         if engine.batchnorm:
             engine.batchnorm.counts = True
         randomness.restore(random_state, engine.site.device)
+
+
+def without_counting(module: nn.Module) -> AbstractContextManager[None]:
+    """Undoes what a hook does to torchmetrics objects. The rest of its work must happen on every rank alike."""
+    return _restoring(_metric_objects(module), ())
+
+
+def _metric_objects(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if is_metric_object(layer)]
+
+
+@contextmanager
+def _restoring(owners: list[nn.Module], buffers: Iterable[Tensor]) -> Iterator[None]:
+    attributes = [(owner, name, value) for owner in owners for name, value in _own_attributes(owner).items()]
+    contents = [(value, copy.copy(value)) for _, _, value in attributes if isinstance(value, _CONTAINERS)]
+    tensors = [value for _, _, value in attributes if isinstance(value, Tensor) and not value.requires_grad]
+    values = [(tensor, tensor.clone()) for tensor in chain(tensors, buffers)]
+    try:
+        yield
+    finally:
         with torch.no_grad():
             for tensor, before in values:
                 if tensor.shape == before.shape:

@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import closing, nullcontext
 from typing import Any
 
 from ..errors import ConfigurationError
@@ -11,6 +11,7 @@ from . import randomness
 from .batch_step import BatchStep, for_hooks
 from .callbacks.base import Monitor, Readings, not_logged
 from .evaluation import KINDS, Evaluation, rounds_of
+from .filler import without_counting
 from .metrics import Scope
 from .module import defined_by_user
 from .optimizers import Schedule, read_optimizers
@@ -23,12 +24,16 @@ from .update import Update
 class Fit:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, (trainer := run.trainer)
-        self._monitors = [callback for callback in trainer.callbacks if isinstance(callback, Monitor)]
-        self._feed = run.feed(run.required_loader("train_dataloader"))
+        self._monitors = [one for one in trainer.callbacks if isinstance(one, Monitor) and not trainer.fast_dev_run]
+        trainer.train_dataloader = run.required_loader("train_dataloader")
+        self._feed = run.feed(trainer.train_dataloader)
         self._limit = batches_for("limit_train_batches", trainer.limit_train_batches, self._feed.rounds)
-        self._rounds = trainer._rounds = rounds_of(self._feed, self._limit)
+        self._rounds = rounds_of(self._feed, self._limit)
+        trainer._rounds = math.inf if self._rounds is None else self._rounds
         self._validation = self._find_validation()
         self._validate_every = batches_for("val_check_interval", trainer.val_check_interval, self._rounds)
+        if refusal := self._never_validating(self._rounds):
+            raise refusal
         if trainer.global_batch_size is not None:
             trainer.accumulate_grad_batches = accumulation_for(
                 trainer.global_batch_size, self._feed.batch_size, run.rank.shard[1], trainer._given_accumulation
@@ -49,19 +54,21 @@ class Fit:
         with run.set_up(optimizer, {**loop, "batch_size": self._feed.batch_size}) as engine, trainer._in_phase("train"):
             self._update = Update(engine)
             self._batch_step = BatchStep(run, self._update)
-            run.metrics.scope = Scope(per_step_by_default=True)
+            scope = run.metrics.scope = Scope(per_step_by_default=True, closed=True)
             if checkpoint:
                 self.position.load(*checkpoint)
             randomness.diverge(run.rank.collectives, run.rank.device)
             engine.zero_grad()
             run.hooks.run("on_fit_start")
             self._sanity_check()
+            scope.closed = False
             run.hooks.run("on_train_start")
             while not self._is_over() and trainer.current_epoch < self._last_epoch():
                 self._epoch()
             run.rank.job.meet("the end of fit")
             self._stop_if_asked()
             self.position.freeze()
+            scope.closed = True
             run.hooks.run("on_train_end")
             run.hooks.run("on_fit_end")
             self.position.keep_for_later()
@@ -76,6 +83,16 @@ class Fit:
             )
         loaders = run.loader(kind.loader_hook) if has_step and self._trainer.limit_val_batches != 0 else None
         return None if loaders is None else Evaluation(run, kind, loaders)
+
+    def _never_validating(self, rounds: int | None) -> ConfigurationError | None:
+        within_epochs = self._validation is not None and self._trainer.check_val_every_n_epoch is not None
+        if not (within_epochs and rounds and (self._validate_every or 0) > rounds):
+            return None
+        return ConfigurationError(
+            f"val_check_interval={self._validate_every} is more than the {rounds} batches that an epoch gives each "
+            "rank, so validation does not run.",
+            f"Use at most {rounds}, or add check_val_every_n_epoch=None to count batches across epochs.",
+        )
 
     def _last_epoch(self) -> float:
         epochs = self._trainer.max_epochs
@@ -105,10 +122,10 @@ class Fit:
         whole = self._train_batches()
         if not whole:
             self.position.freeze()
-        metrics.reduce_step()
+        last_step = metrics.unwritten_steps()
         validated = self._validate_every is None and (not whole or self._is_validation_epoch()) and self._validate()
 
-        fresh = metrics.reduce_epoch()
+        fresh = {**last_step, **metrics.reduce_epoch()}
         due = self._due("epoch", trainer.current_epoch + 1) if whole else []
         self._advance([schedule for schedule in due if not schedule.reduce_on_plateau])
         self.position.epoch_is_done = whole
@@ -119,10 +136,12 @@ class Fit:
         run.progress.end(lasting=True)
         for monitor in self._monitors:
             monitor.after_epoch(trainer, self._readings(validated), whole)
-        trainer.should_stop = any(run.rank.collectives.exchange(bool(trainer.should_stop)))
+        self._agree_on_stopping()
         if whole:
-            trainer.current_epoch += 1
-            self.position.epoch_is_done, self.position.rounds_done = False, 0
+            self.position.next_epoch()
+
+    def _agree_on_stopping(self) -> None:
+        self._trainer.should_stop = any(self._run.rank.collectives.exchange(bool(self._trainer.should_stop)))
 
     def _train_batches(self) -> bool:
         """Returns whether the epoch's data ran out, rather than the steps."""
@@ -130,28 +149,28 @@ class Fit:
         metrics, progress, step = run.metrics, run.progress, self._batch_step
         place = run.hooks.placing(run.engine.place, run.rank.device)
         before, after = run.hooks.of["on_train_batch_start"], run.hooks.of["on_train_batch_end"]
-        # Batch hooks run on every rank in every round, since they may save or average weights.
-        fillers = self._feed.fillers = run.engine.trains_in_lockstep or bool(before or after)
+        fillers = self._feed.fillers = run.engine.trains_in_lockstep or step.has_hooks
         turns = self._feed.epoch(trainer.current_epoch, window=trainer.accumulate_grad_batches, limit=self._limit)
         turn, window_start = None, position.rounds_done
         with closing(turns):
             for turn in turns:
-                if not position.in_window:
-                    position.in_window = True
+                opens_window, position.in_window = not position.in_window, True
+                if opens_window:
                     metrics.step += 1
                 metrics.samples = turn.size
                 batch = place(turn.batch) if turn.size or fillers else None
-                for hook in before:
-                    if hook(batch, turn.index) == -1:
-                        raise ConfigurationError(
-                            "on_train_batch_start returned -1, which is not honoured.", "Use limit_train_batches."
-                        )
+                if before and -1 in self._batch_hooks(before, batch, turn.index):
+                    raise ConfigurationError(
+                        "on_train_batch_start returned -1, which is not honoured.", "Use limit_train_batches."
+                    )
+                if opens_window:
+                    self._zero_grad()
                 output = step(batch, turn)
                 if turn.closes_window:
                     self._optimizer_step()
                     position.in_window, position.rounds_done = False, turn.index + 1
-                for hook in after:
-                    hook(for_hooks(output), batch, turn.index)
+                if after:
+                    self._batch_hooks(after, for_hooks(output), batch, turn.index)
                 metrics.samples = None
                 progress.advance(turn.index + 1, output)
                 if turn.closes_window:
@@ -163,7 +182,20 @@ class Fit:
                         return False
         if turn is None and not position.resumed_mid_epoch:
             raise ConfigurationError("The training loader gave no batch.", "Check the dataset, and drop_last.")
+        if refusal := self._never_validating(position.rounds_done):
+            warnings.warn(str(refusal), stacklevel=1)  # A stream's length shows only now, after an epoch's work.
         return True
+
+    def _batch_hooks(self, hooks: list[Callable[..., Any]], *arguments: Any) -> list[Any]:
+        with nullcontext() if self._run.metrics.samples else without_counting(self._run.module):
+            return [hook(*arguments) for hook in hooks]
+
+    def _zero_grad(self) -> None:
+        """Comes at the start of a window, as under Lightning, so that on_train_batch_end still sees the gradients."""
+        engine = self._run.engine
+        for hook in self._run.hooks.of["on_before_zero_grad"]:
+            hook(engine.optimizer)
+        engine.zero_grad()
 
     def _optimizer_step(self) -> None:
         trainer, engine, hooks = self._trainer, self._run.engine, self._run.hooks.of
@@ -174,9 +206,6 @@ class Fit:
             clip = engine.clip_by_norm if trainer.gradient_clip_algorithm == "norm" else engine.clip_by_value
             clip(trainer.gradient_clip_val)
         stepped = engine.step()
-        for hook in hooks["on_before_zero_grad"]:
-            hook(engine.optimizer)
-        engine.zero_grad()
         trainer.global_step += 1
         if stepped and trainer.lr_scheduler_configs:
             self._advance(self._due("step", trainer.global_step))
@@ -184,12 +213,15 @@ class Fit:
     def _after_step(self, first_round: int, next_round: int) -> None:
         run, trainer, every = self._run, self._trainer, self._validate_every
         if trainer.loggers and trainer.global_step % trainer.log_every_n_steps == 0:
-            run.write(run.metrics.reduce_step(), trainer.global_step - 1)
+            run.write(run.metrics.unwritten_steps(), trainer.global_step - 1)
         validated = False
-        if every and first_round // every != next_round // every and self._is_validation_epoch():
-            validated = self._validate()
+        if every:
+            before = self.position.rounds_before if trainer.check_val_every_n_epoch is None else 0
+            if (before + first_round) // every != (before + next_round) // every and self._is_validation_epoch():
+                validated = self._validate()
+                self._agree_on_stopping()
         for monitor in self._monitors:
-            if monitor.wants_step(trainer.global_step, validated):
+            if monitor.wants_step(trainer, validated):
                 run.metrics.reduce_step()
                 monitor.check(trainer, self._readings(validated))
         self._stop_if_asked()
@@ -201,11 +233,12 @@ class Fit:
         )
 
     def _is_validation_epoch(self) -> bool:
-        return (self._trainer.current_epoch + 1) % self._trainer.check_val_every_n_epoch == 0
+        return (self._trainer.current_epoch + 1) % (self._trainer.check_val_every_n_epoch or 1) == 0
 
     def _validate(self) -> bool:
         if self._validation is None:
             return False
+        self._run.engine.zero_grad()  # frees their memory
         with self.position.before_validation():
             self._validation.run(self._stop_if_asked)
         self._validated = True

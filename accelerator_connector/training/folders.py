@@ -1,20 +1,55 @@
 """Where a Trainer writes: numbered run folders, and the checkpoint that "last" stands for."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from fsspec.core import url_to_fs
 
+from ..errors import ConfigurationError
+from ..strategies.collectives import Collectives
 from .checkpoints import storage
 
 RUNS = "runs"
 LAST = "last.ckpt"
 
 
+class RunFolder:
+    """A Trainer's `root/runs/version_N`, which its loggers and checkpoints share. It is made on first use."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.path: str | None = None
+
+    def make(self) -> str:
+        """Called on rank 0."""
+        self.path = self.path or new_version(join(self.root, RUNS))
+        return self.path
+
+    def agree(self, collectives: Collectives) -> str:
+        """Called on every rank."""
+        self.path = path = collectives.share(self.make() if collectives.rank == 0 else "")
+        return path
+
+
+def absolute(name: str, folder: Any) -> str:
+    """One spelling for each folder, which a later change of directory does not affect."""
+    text = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
+    if not isinstance(text, str):
+        raise ConfigurationError(f"{name}={folder!r} is not a path.", f"Pass text or a Path, such as {name}='out'.")
+    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
 def join(*parts: Any) -> str:
     return "/".join([*(str(part).rstrip("/") for part in parts[:-1]), str(parts[-1])])
+
+
+def exists(location: str) -> bool:
+    files, path = url_to_fs(location)
+    # The folder that a killed save leaves is free, since the next save clears it. Another program's file is not.
+    return bool(files.isfile(path)) or storage.exists(location)
 
 
 def children(folder: str) -> list[str]:

@@ -4,20 +4,22 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
 from fsspec.core import url_to_fs
 
+from ..environments.rank_zero import rank_zero_only
 from ..errors import ConfigurationError
 from ..strategies.collectives import Collectives
 from . import folders
 
 __all__ = ["CSVLogger", "TensorBoardLogger"]
 
-# A spreadsheet runs a cell that starts with one of these, and takes a leading quote to mean text.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+# What a spreadsheet would run as a formula, or read as a number or a date. It takes a leading quote to mean text.
+_NOT_READ_AS_TEXT = re.compile(r"[\t\r]|\s*[=+\-@']|[\d\W]*\d[\d\W]*([eE][+-]?\d+)?$")
 
 
 class FolderLogger:
@@ -29,34 +31,57 @@ class FolderLogger:
         name: str | None = None,
         version: int | str | None = None,
     ) -> None:
-        self.save_dir, self.name, self.version = save_dir, name, version
+        self.save_dir = None if save_dir is None else folders.absolute("save_dir", save_dir)
+        self.name, self.version = name, version
         self.log_dir: str | None = None
-        self._writes = True
+        self._run_folder = folders.RunFolder(os.getcwd())
+        #: Known while a Trainer runs. Scripts also write to a logger before and after that.
+        self._rank: int | None = None
 
-    def open(self, run_folder: Callable[[], str], collectives: Collectives) -> None:
-        self._writes = collectives.rank == 0
-        if self.log_dir is None and (self.save_dir, self.name, self.version) == (None, None, None):
-            self.log_dir = run_folder()
-        elif self.log_dir is None:
-            self.log_dir = collectives.share(self._own_folder() if self._writes else None)
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        raise NotImplementedError
 
-    def _own_folder(self) -> str:
-        parent = folders.join(os.fspath(self.save_dir or "."), folders.RUNS if self.name is None else self.name)
+    def log_hyperparams(self, params: Any, metrics: Mapping[str, Any] | None = None) -> None:
+        """Adds `params` to `hparams.json`."""
+        if not self._writes:
+            return
+        files, path = self._file("hparams.json")
+        earlier = json.loads(files.cat_file(path)) if files.exists(path) else {}
+        settings = {**earlier, **(params if isinstance(params, Mapping) else vars(params))}
+        _replace(files, path, json.dumps(settings, indent=1, default=repr, skipkeys=True).encode())
+        if metrics:
+            self.log_metrics(metrics, 0)
+
+    def finalize(self, status: str) -> None:
+        self._rank = None
+
+    def _attach(self, run_folder: folders.RunFolder) -> None:
+        self._run_folder = run_folder
+
+    def _open(self, collectives: Collectives) -> None:
+        self._rank = collectives.rank
+        self.log_dir = collectives.share(self._folder() if self._writes else None)
+
+    @property
+    def _writes(self) -> bool:
+        return (rank_zero_only.rank if self._rank is None else self._rank) == 0
+
+    def _folder(self) -> str:
+        if self.log_dir is not None:
+            return self.log_dir
+        if (self.save_dir, self.name, self.version) == (None, None, None):
+            return self._run_folder.make()
+        parent = folders.join(self.save_dir or self._run_folder.root, folders.RUNS if self.name is None else self.name)
+        parent = parent.rstrip("/")
         if self.version is None:
             return folders.new_version(parent)
         return folders.join(parent, f"version_{self.version}" if isinstance(self.version, int) else self.version)
 
     def _file(self, name: str) -> tuple[Any, str]:
-        self.log_dir = self.log_dir or self._own_folder()
+        self.log_dir = self._folder()
         files, folder = url_to_fs(self.log_dir)
         files.makedirs(folder, exist_ok=True)
         return files, folders.join(folder, name)
-
-    def log_hyperparams(self, params: Any) -> None:
-        if self._writes:
-            settings = params if isinstance(params, Mapping) else vars(params)
-            files, path = self._file("hparams.json")
-            files.write_text(path, json.dumps(dict(settings), indent=1, default=repr, skipkeys=True))
 
 
 class CSVLogger(FolderLogger):
@@ -75,11 +100,14 @@ class CSVLogger(FolderLogger):
             return
         earlier = csv.DictReader(io.StringIO(files.cat_file(path).decode("utf-8-sig") if files.exists(path) else ""))
         self._columns = list(dict.fromkeys([*(earlier.fieldnames or ()), *row]))
-        # A new column means a new header. The old file stays whole until its replacement is.
-        files.pipe_file(f"{path}.new", _csv(self._columns, [*earlier, row], header=True))
-        files.mv(f"{path}.new", path)
+        _replace(files, path, _csv(self._columns, [*earlier, row], header=True))  # a new column needs a new header
+
+    @property
+    def experiment(self) -> Any:
+        raise AttributeError("CSVLogger has no experiment. For TensorBoard's writer, pass logger=TensorBoardLogger().")
 
     def finalize(self, status: str) -> None:
+        super().finalize(status)
         self._columns = None
 
 
@@ -100,7 +128,7 @@ class TensorBoardLogger(FolderLogger):
     def experiment(self) -> Any:
         """torch's SummaryWriter. On other ranks than 0, its methods do nothing."""
         if not self._writes:
-            return _Silent()
+            return SilentLogger()
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -113,6 +141,7 @@ class TensorBoardLogger(FolderLogger):
             self.experiment.add_scalar(name, value, step)
 
     def finalize(self, status: str) -> None:
+        super().finalize(status)
         if self._writer is not None:
             self._writer.close()
             self._writer = None
@@ -121,13 +150,29 @@ class TensorBoardLogger(FolderLogger):
         return {**vars(self), "_writer": None}
 
 
-class _Silent:
+class SilentLogger:
+    """Takes any call that a logger or its writer would, and writes nothing."""
+
+    log_dir = None
+
+    @property
+    def experiment(self) -> "SilentLogger":
+        return self
+
     def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_"):
+            raise AttributeError(name)
         return lambda *args, **kwargs: None
 
 
+def _replace(files: Any, path: str, content: bytes) -> None:
+    """The old file stays whole until its replacement is."""
+    files.pipe_file(f"{path}.new", content)
+    files.mv(f"{path}.new", path)
+
+
 def _as_text(name: str) -> str:
-    return f"'{name}" if name.startswith(_FORMULA_STARTS) or name.lstrip().startswith(_FORMULA_STARTS) else name
+    return f"'{name}" if _NOT_READ_AS_TEXT.match(name) else name
 
 
 def _plain(value: Any) -> Any:
@@ -143,4 +188,5 @@ def _csv(columns: list[str], rows: list[dict[str, Any]], header: bool) -> bytes:
         needs_quotes = any(";" in name or "\t" in name for name in columns)
         csv.writer(text, quoting=csv.QUOTE_ALL if needs_quotes else csv.QUOTE_MINIMAL).writerow(columns)
     csv.DictWriter(text, columns).writerows(rows)
-    return text.getvalue().encode()
+    # Without a byte-order mark, Excel reads UTF-8 as the local code page.
+    return text.getvalue().encode("utf-8-sig" if header and not text.getvalue().isascii() else "utf-8")

@@ -1,16 +1,24 @@
 """What `self.log` records. Logging never talks to another rank: values are reduced when shown or written."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from ..errors import ConfigurationError
 from ..strategies.collectives import Collectives
 from .metric_objects import compute, is_metric_object, path_of
 
-_COMBINE: dict[str, Callable[[list[float]], float]] = {"mean": sum, "sum": sum, "min": min, "max": max}
+# Python's own min and max would pass over a NaN, or not, by its place in the list.
+_COMBINE: dict[str, Callable[[list[float]], float]] = {
+    "mean": sum,
+    "sum": sum,
+    "min": lambda values: float(np.min(values)),
+    "max": lambda values: float(np.max(values)),
+}
 # Reading a value back makes the host wait for the device, so that is done for many at once.
 _MOST_UNREAD = 256
 #: reduction, the combined values (each times its weight, for a mean), and the sum of the weights.
@@ -37,20 +45,25 @@ class Meter:
 class Scope:
     """The values of one training epoch, or of one evaluation."""
 
-    def __init__(self, per_step_by_default: bool) -> None:
+    def __init__(self, per_step_by_default: bool = False, closed: bool = False) -> None:
         self.per_step_by_default = per_step_by_default
+        #: Nothing would reduce or write a value that was logged now.
+        self.closed = closed
         self.steps: dict[str, Meter] = {}
+        #: Per-step values that were reduced, and that the loggers have yet to get.
+        self.unwritten: dict[str, float] = {}
         self.epoch: dict[str, Meter] = {}
         #: Name -> the path of a torchmetrics object in the model.
         self.objects: dict[str, str] = {}
-        self.computed: set[str] = set()
+        #: The torchmetrics objects that were logged, by id. They start afresh with the next epoch.
+        self.used: dict[int, Any] = {}
 
 
 class Metrics:
     def __init__(self, module: nn.Module, collectives: Collectives) -> None:
         self._module = module
         self._collectives = collectives
-        self.scope = Scope(per_step_by_default=False)
+        self.scope = Scope(closed=True)
         #: The samples in the running batch: 0 in a filler, None between batches.
         self.samples: int | None = None
         #: Values logged under one number are one step's; they are averaged, and replace those of the step before.
@@ -84,11 +97,8 @@ class Metrics:
         samples, scope = self.samples, self.scope
         if samples == 0:
             return
-        if enable_graph or sync_dist_group is not None:
-            raise ConfigurationError(
-                f"self.log({name!r}, ...) was given enable_graph or sync_dist_group, which are not honoured.",
-                "Leave them out: logged values are detached, and reduced over all ranks.",
-            )
+        if scope.closed or enable_graph or sync_dist_group is not None or not isinstance(name, str):
+            raise _refusal(name, scope)
         per_step = scope.per_step_by_default and samples is not None
         on_step = per_step if on_step is None else on_step and samples is not None
         on_epoch = not per_step if on_epoch is None else on_epoch or samples is None
@@ -109,8 +119,15 @@ class Metrics:
             # What is not the result of an operation may be changed in place later.
             value = value.detach() if value.requires_grad else value.clone()
         elif is_metric_object(value):
+            scope.used[id(value)] = value
             if on_epoch and epoch_name not in scope.objects:
                 scope.objects[epoch_name] = metric_attribute or path_of(value, self._module, name)
+            if not on_epoch and value._forward_cache is None:
+                warnings.warn(
+                    f"self.log({name!r}, ...) has no value for this step. "
+                    "Call the metric instead of its update(), or log it with on_epoch=True.",
+                    stacklevel=2,
+                )
             if not on_step or value._forward_cache is None:
                 return
             value, on_epoch = _one_number(value._forward_cache, name), False
@@ -118,8 +135,12 @@ class Metrics:
             value = _one_number(value, name)
 
         entry = (value, (samples or 1) if batch_size is None else float(batch_size))
-        if not entry[1]:
-            return
+        if not entry[1] > 0:
+            if entry[1] == 0:
+                return
+            raise ConfigurationError(
+                f"self.log({name!r}, ...) got batch_size={batch_size!r}.", "Give the count that the value is a mean of."
+            )
         if on_step:
             meter = scope.steps.get(step_name)
             if meter is None or meter.step != self.step:
@@ -132,35 +153,44 @@ class Metrics:
                 meter.subtotal()
 
     def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
-        for name, value in dictionary.items():
+        # A MetricCollection would copy the state that its members share, in every step.
+        shares_state = hasattr(dictionary, "compute_groups")
+        for name, value in dictionary.items(**({"copy_state": False} if shares_state else {})):
             self.log(name, value, *args, **kwargs)
 
     def latest(self) -> dict[str, float]:
         """The reduced values, and this rank's own for the running step."""
         return {**self.values, **self._with_plain_names({n: _value(m.subtotal()) for n, m in self.scope.steps.items()})}
 
-    def reduce_step(self) -> dict[str, float]:
-        """Each per-step value that is new since the last call, over all ranks. Called on every rank."""
+    def reduce_step(self) -> None:
+        """Brings the per-step values up to date over all ranks. Called on every rank."""
         meters, self.scope.steps = self.scope.steps, {}
         rows = self._collectives.exchange({name: (meter.step, meter.subtotal()) for name, meter in meters.items()})
         # A rank that had no batch in the last step still holds the one before.
         newest = {name: max(row[name][0] for row in rows if name in row) for row in rows for name in row}
-        return self._keep(_merge([{n: part for n, (step, part) in row.items() if step == newest[n]} for row in rows]))
+        current = [{name: part for name, (step, part) in row.items() if step == newest[name]} for row in rows]
+        self.scope.unwritten.update(self._keep(_merge(current)))
+
+    def unwritten_steps(self) -> dict[str, float]:
+        """Each per-step value that is new since the last call, over all ranks. Called on every rank."""
+        self.reduce_step()
+        values, self.scope.unwritten = self.scope.unwritten, {}
+        return values
 
     def reduce_epoch(self) -> dict[str, float]:
         """Each per-epoch value that is new since the last call, over all ranks. Called on every rank."""
         rows = self._collectives.exchange((self.epoch_subtotals(), self.scope.objects))
         self.scope.epoch, self.scope.objects = {}, {}
         paths = {name: path for _, logged in rows for name, path in logged.items()}
-        self.scope.computed.update(paths.values())
+        self.scope.used.update({id(metric): metric for metric in map(self._module.get_submodule, paths.values())})
         objects = {name: float(_one_number(value, name)) for name, value in compute(paths, self._module).items()}
         return self._keep({**_merge([subtotals for subtotals, _ in rows]), **objects})
 
     def end_epoch(self) -> dict[str, float]:
         """`reduce_epoch`, after which the torchmetrics objects that were logged start afresh."""
         values = self.reduce_epoch()
-        while self.scope.computed:
-            self._module.get_submodule(self.scope.computed.pop()).reset()  # type: ignore[operator]
+        while self.scope.used:
+            self.scope.used.popitem()[1].reset()
         return values
 
     def epoch_subtotals(self) -> dict[str, Subtotal]:
@@ -178,6 +208,20 @@ class Metrics:
     def _with_plain_names(self, values: dict[str, float]) -> dict[str, float]:
         plain = {self._plain_names[name]: value for name, value in values.items() if name in self._plain_names}
         return {**values, **plain}
+
+
+def _refusal(name: object, scope: Scope) -> ConfigurationError:
+    if not isinstance(name, str):
+        return ConfigurationError(f"self.log got the name {name!r}, which is not text.", "Call self.log(name, value).")
+    if scope.closed:
+        return ConfigurationError(
+            f"self.log({name!r}, ...) was called in a hook before or after the epochs, where it belongs to none.",
+            "Call it in a step, a batch's hook or an epoch's hook, or call trainer.logger.log_metrics.",
+        )
+    return ConfigurationError(
+        f"self.log({name!r}, ...) was given enable_graph or sync_dist_group, which are not honoured.",
+        "Leave them out: logged values are detached, and reduced over all ranks.",
+    )
 
 
 def _combine(parts: list[Subtotal]) -> Subtotal:

@@ -1,5 +1,6 @@
 """The optional base class for models, and what a Trainer lends any model while it runs."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -47,7 +48,7 @@ class TrainModule(nn.Module):
         return self._trainer.global_rank if self._trainer else 0
 
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
-        """Records a value, with Lightning's keywords. Outside a Trainer's run nothing listens, so steps stay callable."""
+        """Records a value, with Lightning's keywords. Outside a Trainer's run it does nothing."""
 
     def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **options: Any) -> None:
         """`log` for each item."""
@@ -83,7 +84,9 @@ def introduce(trainer: "Trainer", model: object) -> None:
 
 
 @contextmanager
-def lending(module: nn.Module, functions: Mapping[str, Callable[..., Any]], device: torch.device) -> Iterator[None]:
+def lending(
+    module: nn.Module, functions: Mapping[str, Callable[..., Any]], device: torch.device, dtype: torch.dtype | None
+) -> Iterator[None]:
     """Replaces those of `functions` that a model inherits from TrainModule or Lightning, or lacks altogether."""
     lent = {**functions, "_running_on": lambda: device}
     patched = []
@@ -93,13 +96,28 @@ def lending(module: nn.Module, functions: Mapping[str, Callable[..., Any]], devi
                 if name not in vars(layer) and not defined_by_user(layer, name):
                     vars(layer)[name] = _Lent(function)
                     patched.append((layer, name))
-            if hasattr(layer, "_device"):
-                vars(layer)["_device"] = device  # Lightning's `device`, which only its own `to` updates
+            if hasattr(layer, "_device") and hasattr(layer, "_dtype"):
+                # Lightning's `device` and `dtype`, which only its own `to` updates.
+                vars(layer).update(_device=device, _dtype=dtype or layer._dtype)
     try:
         yield
     finally:
         for layer, name in patched:
             del vars(layer)[name]
+
+
+@contextmanager
+def as_lightning_rank(rank: int) -> Iterator[None]:
+    """Lightning's own `rank_zero_only` took its rank from the variables at import, before our launcher set them."""
+    decorator: Any = getattr(sys.modules.get("lightning_utilities.core.rank_zero"), "rank_zero_only", None)
+    if not hasattr(decorator, "rank"):
+        yield
+        return
+    earlier, decorator.rank = decorator.rank, rank
+    try:
+        yield
+    finally:
+        decorator.rank = earlier
 
 
 _LIBRARIES = ("lightning.pytorch.", "lightning.fabric.", "pytorch_lightning.", "lightning_fabric.")

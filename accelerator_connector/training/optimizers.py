@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..errors import ConfigurationError, did_you_mean
 from .settings import listed
+from .signatures import takes_positional
 
 _FORMS = 'Return an optimizer, ([optimizer], [scheduler]), or {"optimizer": ..., "lr_scheduler": ...}.'
 
@@ -33,6 +34,11 @@ def read_optimizers(returned: Any) -> tuple[Optimizer, list[Schedule]]:
         )
     if not optimizers or not isinstance(optimizers[0], Optimizer):
         raise ConfigurationError(f"configure_optimizers returned {returned!r}, which has no optimizer.", _FORMS)
+    if not takes_positional(type(optimizers[0]).step, 1):
+        raise ConfigurationError(
+            f"configure_optimizers returned a {type(optimizers[0]).__name__}, whose step needs a closure.",
+            "Use an optimizer that takes one gradient a step, such as SGD or AdamW.",
+        )
     return optimizers[0], [_schedule(scheduler, optimizers[0], monitor) for scheduler in schedulers]
 
 
@@ -55,8 +61,9 @@ def _schedule(given: Any, optimizer: Optimizer, monitor: str | None) -> Schedule
     schedule.interval = str(schedule.interval).strip().lower()
     schedule.reduce_on_plateau |= isinstance(schedule.scheduler, ReduceLROnPlateau)
     kind = type(schedule.scheduler).__name__
+    is_scheduler = hasattr(schedule.scheduler, "state_dict") and not isinstance(schedule.scheduler, type)
     rules = [
-        (hasattr(schedule.scheduler, "state_dict"), f"{schedule.scheduler!r} as a scheduler", _FORMS),
+        (is_scheduler, f"{schedule.scheduler!r} as a scheduler", _FORMS),
         (
             getattr(schedule.scheduler, "optimizer", optimizer) is optimizer,
             f"a {kind} that belongs to another optimizer",

@@ -27,16 +27,19 @@ class Summary:
     callback_states: dict[str, Any]
     run_folder: str | None
     logger_folders: list[str | None]
+    #: What the ranks found when they held the model's size against their devices' memory.
+    memory: Any
 
     @classmethod
     def of(cls, trainer: "Trainer", result: Any) -> "Summary":
         logger_folders = [logger.log_dir if isinstance(logger, FolderLogger) else None for logger in trainer.loggers]
         position = (trainer.current_epoch, trainer.global_step)
-        return cls(result, *position, trainer._values, trainer._callback_states(), trainer._folder, logger_folders)
+        states, folder = trainer._callback_states(), trainer._run_folder.path
+        return cls(result, *position, trainer._values, states, folder, logger_folders, trainer.plan.memory)
 
     def apply_to(self, trainer: "Trainer") -> None:
         trainer.current_epoch, trainer.global_step = self.current_epoch, self.global_step
-        trainer._values, trainer._folder = self.values, self.run_folder
+        trainer._values, trainer._run_folder.path = self.values, self.run_folder
         trainer._load_callback_states(self.callback_states)
         for logger, folder in zip(trainer.loggers, self.logger_folders, strict=True):
             if folder is not None:

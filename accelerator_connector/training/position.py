@@ -22,6 +22,8 @@ class Position:
         #: Gradients are being gathered, so a checkpoint goes back to the window's first batch.
         self.in_window = False
         self.rounds_done = 0
+        #: The rounds of all earlier epochs.
+        self.rounds_before = 0
         self.epoch_is_done = False
         self.resumed_mid_epoch = False
         #: The entries as they were when the fit ended.
@@ -46,6 +48,7 @@ class Position:
             "epoch": trainer.current_epoch + self.epoch_is_done,
             "global_step": trainer.global_step,
             "rounds_done": 0 if self.epoch_is_done else self.rounds_done,
+            "rounds_before": self.rounds_before + (self.rounds_done if self.epoch_is_done else 0),
             "data": self._feed.state(repeat_window=self.in_window),
             "ranks": {str(run.rank.plan.global_rank): mine},
             "values": dict(run.metrics.values),
@@ -54,6 +57,11 @@ class Position:
     def freeze(self) -> None:
         """From here on, hooks and validation no longer move the position."""
         self._frozen = self._frozen or self._loop()
+
+    def next_epoch(self) -> None:
+        self._run.trainer.current_epoch += 1
+        self.rounds_before += self.rounds_done
+        self.epoch_is_done, self.rounds_done = False, 0
 
     def keep_for_later(self) -> None:
         self.final = self.entries()
@@ -101,31 +109,45 @@ class Position:
         loop = read_whole(tree["loop"])
         self._feed.restore(loop["data"])
 
-        load_user_entries(run, tree)
         engine.load_weights(weights)
         load_optimizer(engine, tree["optimizer"])
         if tree["scaler"]:
             engine.load_scaler_state(tree["scaler"])
         for schedule, state in zip(trainer.lr_scheduler_configs, schedulers, strict=True):
             schedule.scheduler.load_state_dict(state)
+        # Or torch would warn that a scheduler, due at the end of the epoch, steps before its optimizer ever did.
+        vars(trainer.optimizers[0])["_opt_called"] = True
         trainer.current_epoch, trainer.global_step = loop["epoch"], loop["global_step"]
         trainer._load_callback_states(read_whole(tree["callbacks"]))
         run.metrics.values = copy.copy(loop["values"])
         if run.rank.plan.global_rank == 0:
             run.metrics.resume_epoch([rank["metrics"] for rank in loop["ranks"].values()])
-        self._resuming, self.rounds_done = loop, loop["rounds_done"]
+        self._resuming, self.rounds_done, self.rounds_before = loop, loop["rounds_done"], loop["rounds_before"]
         self._restore_randomness(loop)
+
+
+class _AddedEntries(dict[str, Any]):
+    """What the checkpoint hooks get. The weights may be sharded, so they are not in it."""
+
+    def __missing__(self, key: str) -> Any:
+        if key in ("state_dict", "optimizer_states", "lr_schedulers", "hyper_parameters"):
+            raise CheckpointError(
+                f"A checkpoint hook read checkpoint[{key!r}], which only Lightning's checkpoints have.",
+                "In on_save_checkpoint and on_load_checkpoint, use only epoch, global_step and keys of your own.",
+            )
+        raise KeyError(key)
 
 
 def load_user_entries(run: Run, tree: dict[str, Any]) -> None:
     if tree.get("datamodule") and hasattr(run.task.datamodule, "load_state_dict"):
         run.task.datamodule.load_state_dict(read_whole(tree["datamodule"]))
     if run.hooks.of["on_load_checkpoint"]:
-        run.hooks.run("on_load_checkpoint", read_whole({key: tree[key] for key in tree if key not in _ENTRIES}))
+        added = read_whole({key: tree[key] for key in tree if key not in _ENTRIES})
+        run.hooks.run("on_load_checkpoint", _AddedEntries(added))
 
 
 def user_entries(hooks: Any, datamodule: Any, epoch: int, global_step: int) -> dict[str, Any]:
-    added: dict[str, Any] = {"epoch": epoch, "global_step": global_step}
+    added = _AddedEntries(epoch=epoch, global_step=global_step)
     hooks.run("on_save_checkpoint", added)
     if taken := [key for key in added if key in _ENTRIES]:
         raise CheckpointError(f"on_save_checkpoint set {taken[0]!r}, which the format uses.", "Choose another key.")

@@ -1,5 +1,6 @@
-"""Rank 0's progress: a bar in a terminal or a notebook, and plain lines in a log."""
+"""Rank 0's progress: a bar in a terminal, and plain lines in a log or a notebook."""
 
+import os
 import sys
 from collections.abc import Mapping
 from datetime import timedelta
@@ -62,7 +63,8 @@ class Lines(Progress):
         finished = self._passes.pop()
         if lasting:
             self.close()
-            print(self._line(finished, timedelta(seconds=round(finished.latest - finished.started))), file=sys.stderr)
+            took = timedelta(seconds=round(finished.latest - finished.started))
+            print(self._line(finished, took), file=sys.stderr, flush=True)
 
     def _show(self, current: _Pass) -> None:
         print(self._line(current), file=sys.stderr, flush=True)
@@ -80,7 +82,7 @@ class Lines(Progress):
         loss = current.output.get("loss") if isinstance(current.output, Mapping) else current.output
         values = {} if loss is None else {"loss": float(loss.detach())}
         values.update({name: value for name, value in self._metrics.latest().items() if name in self._metrics.on_bar})
-        return "  ".join([*parts, *(f"{_printable(name)}={value:.4g}" for name, value in values.items())])
+        return "  ".join([*parts, *(f"{printable(name)}={value:.4g}" for name, value in values.items())])
 
 
 class Bar(Lines):
@@ -96,8 +98,11 @@ class Bar(Lines):
 
         if self._live is None:
             # No refreshing thread: it would compete with the step, and be copied into forked loader workers.
-            self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True)
+            # What the script prints goes above the bar, unless it is on its way to a file or a pipe.
+            console = Console(stderr=True)
+            self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty())
             self._live.start()
+            console.show_cursor()  # or a killed job would leave it hidden
         grid = Table.grid(padding=(0, 2))
         for shown in self._passes:
             bar = ProgressBar(total=shown.total, completed=shown.done, width=20)
@@ -113,8 +118,8 @@ class Bar(Lines):
 def make_progress(shown: bool, metrics: Metrics) -> Progress:
     if not shown:
         return Progress()
-    return Bar(metrics) if sys.stderr.isatty() else Lines(metrics)
+    return Bar(metrics) if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else Lines(metrics)
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)

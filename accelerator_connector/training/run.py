@@ -3,20 +3,23 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import ConfigurationError
 from ..strategies.engine import Engine, is_sharded
 from ..strategies.meta import is_on_meta
+from ..strategies.placement import map_tensors
 from .data.feed import Feed
 from .hooks import Hooks
 from .loggers import FolderLogger
 from .metric_objects import synced_by
 from .metrics import Metrics
-from .module import defined_by_user, introduce, lending
+from .module import as_lightning_rank, defined_by_user, introduce, lending
 from .progress import Progress, make_progress
 from .rank import Rank
 
@@ -36,6 +39,7 @@ class Task:
     loaders: Mapping[str, Any]
     datamodule: Any
     ckpt_path: Any
+    keeps_outputs: bool = False
 
 
 class Run:
@@ -56,30 +60,32 @@ class Run:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Prepares the model and its data, and takes everything off again afterwards."""
-        runtime, stage = self.trainer._runtime, self.task.stage
+        stage = self.task.stage
         for model in (self.module, self.task.datamodule):
             introduce(self.trainer, model)
         lent = {
             "log": self.metrics.log,
             "log_dict": self.metrics.log_dict,
             "print": self.trainer.print,
-            "all_gather": runtime.all_gather,
+            "all_gather": self._all_gather,
             "optimizers": lambda *_, **__: self.trainer.optimizers[0],
             "lr_schedulers": self._schedulers,
         }
         with self._cleanup as cleanup:
             cleanup.callback(self.progress.close)
+            cleanup.enter_context(as_lightning_rank(self.rank.plan.global_rank))
             cleanup.enter_context(self._logging())
             self._prepare_data()
-            with lending(self.module, lent, self.rank.device):
+            place = (self.rank.device, self.rank.precision.parameters)
+            with lending(self.module, lent, *place):
                 self.hooks.run("setup", stage)
                 configure_model(self.module)
             introduce(self.trainer, self.module)  # to the layers that were just built, too
-            cleanup.enter_context(lending(self.module, lent, self.rank.device))
+            cleanup.enter_context(lending(self.module, lent, *place))
             cleanup.enter_context(synced_by(self.rank.collectives, self.module))
             try:
                 yield
-            except Exception as failure:
+            except (Exception, KeyboardInterrupt) as failure:
                 self.hooks.run("on_exception", failure)
                 raise
             self.hooks.run("teardown", stage)
@@ -87,7 +93,7 @@ class Run:
     @contextmanager
     def set_up(self, optimizer: Optimizer | None, loop: Mapping[str, Any] | None = None) -> Iterator[Engine]:
         too_big_to_gather = is_on_meta(self.module) or is_sharded(self.module)
-        self.engine = self.rank.setup(self.module, optimizer, loop)
+        self.engine = self.rank.setup(self.module, optimizer, loop or {})
         self.is_set_up = True
         try:
             yield self.engine
@@ -125,6 +131,18 @@ class Run:
             for logger in self.trainer.loggers:
                 logger.log_metrics({"epoch": self.trainer.current_epoch, **wanted}, step)
 
+    def _all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """As under Lightning, one rank gets its data back with no new dimension."""
+        if group is not None or sync_grads:
+            raise ConfigurationError(
+                "self.all_gather was given group or sync_grads, which are not honoured.",
+                "Leave them out, or call torch.distributed.nn.functional.all_gather.",
+            )
+        if self.rank.collectives.size == 1:
+            return map_tensors(data, torch.detach, partial(torch.as_tensor, device=self.rank.device))
+        self.rank.job.meet("self.all_gather (a rank that has no batch runs no step, so call it in an epoch's hook)")
+        return self.trainer._runtime.all_gather(data)
+
     def _schedulers(self) -> Any:
         schedulers = [schedule.scheduler for schedule in self.trainer.lr_scheduler_configs]
         return schedulers[0] if len(schedulers) == 1 else schedulers or None
@@ -143,11 +161,11 @@ class Run:
         trainer, outcome = self.trainer, "failed"
         for logger in trainer.loggers:
             if isinstance(logger, FolderLogger):
-                logger.open(trainer._claim_folder, self.rank.collectives)
+                logger._open(self.rank.collectives)
         writers = trainer.loggers if trainer.is_global_zero else []
         try:
             for logger in writers:
-                if (settings := getattr(self.module, "hparams", None)) and hasattr(logger, "log_hyperparams"):
+                if (settings := self._hyperparameters()) and hasattr(logger, "log_hyperparams"):
                     logger.log_hyperparams(settings)
             yield
             outcome = "success"
@@ -155,6 +173,12 @@ class Run:
             for logger in writers:
                 if hasattr(logger, "finalize"):
                     logger.finalize(outcome)
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        owners = [one for one in (self.task.datamodule, self.module) if getattr(one, "_log_hyperparams", True)]
+        saved = [getattr(owner, "hparams", None) for owner in owners]
+        tables = [one if isinstance(one, Mapping) else getattr(one, "__dict__", {}) for one in saved]
+        return {name: value for table in tables for name, value in table.items()}
 
 
 def configure_model(module: Any) -> None:

@@ -10,10 +10,10 @@ from ..selection.flags import READERS
 # Lightning's arguments that we do not honour: the values that ask for nothing, and what to do instead.
 _NOT_HONOURED: dict[str, tuple[tuple[Any, ...], str]] = {
     "barebones": ((False,), "Pass logger=False, enable_checkpointing=False and enable_progress_bar=False."),
-    "benchmark": ((), "Set torch.backends.cudnn.benchmark yourself."),
+    "benchmark": ((False,), "Set torch.backends.cudnn.benchmark yourself."),
     "detect_anomaly": ((False,), "Call torch.autograd.set_detect_anomaly(True) in the model's setup hook."),
     "deterministic": ((False,), "Call torch.use_deterministic_algorithms(True) yourself."),
-    "enable_autolog_hparams": ((False,), "Call logger.log_hyperparams yourself."),
+    "enable_autolog_hparams": ((True,), "Call save_hyperparameters(logger=False) in the model."),
     "enable_model_summary": ((False,), "Print the model yourself."),
     "inference_mode": ((False,), "Leave it out: evaluation runs under torch.no_grad()."),
     "max_time": ((), "Use max_steps, or send SIGTERM: the run saves last.ckpt and stops."),
@@ -30,9 +30,9 @@ _NOT_HONOURED: dict[str, tuple[tuple[Any, ...], str]] = {
 
 def connector_flags(arguments: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     """The Trainer's further keywords, once none is a Lightning argument that we ignore or a typo for one of `known`."""
-    for name in arguments.keys() - _NOT_HONOURED.keys() - READERS.keys():
+    for name in sorted(arguments.keys() - _NOT_HONOURED.keys() - READERS.keys() - {"machine"}):
         raise ConfigurationError(
-            f"Trainer has no argument {name!r}.{did_you_mean(name, [*known, *READERS])}",
+            f"Trainer has no argument {name!r}.{did_you_mean(name, [*known, *READERS, 'machine'])}",
             "Leave it out. docs/training.md lists the arguments, and docs/migrating.md maps Lightning's.",
         )
     for name, (harmless, fix) in _NOT_HONOURED.items():
@@ -74,21 +74,32 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     return choice
 
 
-def switch(name: str, value: Any) -> bool:
-    spellings = {"true": True, "1": True, "false": False, "0": False, "none": False}
+def switch(name: str, value: Any, default: bool = True) -> bool:
+    spellings = {"true": True, "1": True, "false": False, "0": False, "none": default}
     if (meant := spellings.get(str(value).strip().lower())) is None:
         raise ConfigurationError(f"{name}={value!r} is neither true nor false.", f"Pass {name}=True or {name}=False.")
     return meant
 
 
-def count_or_fraction(name: str, value: Any) -> int | float | None:
+def count_or_switch(name: str, value: Any) -> int:
+    """True counts as 1, and False as 0."""
+    return whole_number(name, {"true": 1, "false": 0, "none": 0}.get(str(value).strip().lower(), value), 0)
+
+
+def count_or_fraction(name: str, value: Any, least: int = 0) -> int | float | None:
     """An int counts batches, and a float up to 1 is a share of them. None stands for all."""
     is_fraction = isinstance(value, float) or (isinstance(value, str) and "." in value)
     if value is None or (is_fraction and _number(value) == 1):
         return None
     if is_fraction and 0 < _number(value) < 1:
         return _number(value)
-    return whole_number(name, value, 0)
+    try:
+        return whole_number(name, value, least)
+    except ConfigurationError:
+        raise ConfigurationError(
+            f"{name}={value!r} is neither a count of {least} or more batches nor a share of them up to 1.0.",
+            f"Pass one, such as {name}=100 or {name}=0.25.",
+        ) from None
 
 
 def batches_for(name: str, amount: int | float | None, rounds: int | None) -> int | None:

@@ -1,63 +1,37 @@
-"""The Trainer's calls, and the state that models and callbacks read from it."""
+"""The Trainer's calls."""
 
-import math
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 
 from ..errors import ConfigurationError
 from ..launchers.start import once, runs_here
-from ..selection.plan import Plan
-from ..strategies import Strategy
 from ..strategies.collectives import Alone, Collectives
 from ..strategies.gather import gather_weights
-from . import folders
-from .arguments import Arguments
-from .callbacks import ModelCheckpoint
 from .callbacks.base import Monitor
 from .calls import Finished, checkpoint_tree, perform
 from .checkpoints import storage
 from .evaluation import KINDS
-from .hooks import check_hooks, check_model
+from .hooks import check_data_module, check_model
 from .module import introduce
-from .optimizers import Schedule
 from .outcome import Summary, take_weights
+from .progress import printable
 from .run import Run, Task
-from .runtime import Placed, Runtime
+from .settings import switch
+from .status import Status
 
 T = TypeVar("T")
 _Path = str | os.PathLike[str]
 _NEEDS = {"fit": ("training_step", "configure_optimizers"), "validate": ("validation_step",), "test": ("test_step",)}
 
 
-class Trainer(Arguments, Placed):
+class Trainer(Status):
     """Trains a model under the strategy that its flags and the environment resolve to. See docs/training.md."""
-
-    def _start(self, flags: dict[str, Any]) -> None:
-        self._runtime = Runtime(**flags)
-        self.current_epoch = self.global_step = 0
-        self.should_stop = self.sanity_checking = False
-        self.optimizers: list[Optimizer] = []
-        self.lr_scheduler_configs: list[Schedule] = []
-        self.datamodule: Any = None
-        self._run: Run | None = None
-        self._finished: Finished | None = None
-        self._values: dict[str, float] = {}
-        self._folder: str | None = None
-        self._protected_checkpoint: str | None = None
-        self._rounds: int | None = None
-        self._phase: str | None = None
-        self._has_announced = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None, "_finished": None, "optimizers": [], "lr_scheduler_configs": []}
 
     def fit(
         self,
@@ -68,42 +42,44 @@ class Trainer(Arguments, Placed):
         ckpt_path: _Path | None = None,
     ) -> None:
         """Trains from the model's present weights with a new optimizer, or goes on from `ckpt_path`."""
-        self._call(
-            "fit", model, datamodule, ckpt_path, train_dataloader=train_dataloaders, val_dataloader=val_dataloaders
-        )
+        loaders = {"train_dataloader": train_dataloaders, "val_dataloader": val_dataloaders}
+        self._call(self._task("fit", model, datamodule, ckpt_path, **loaders))
 
     def validate(
         self,
         model: nn.Module | None = None,
         dataloaders: Any = None,
         ckpt_path: _Path | None = None,
-        verbose: bool = False,
+        verbose: bool = True,
         datamodule: Any = None,
     ) -> list[dict[str, float]]:
         """What `validation_step` logged, over all samples: a dict for each loader."""
-        return self._shown(self._call("validate", model, datamodule, ckpt_path, val_dataloader=dataloaders), verbose)
+        task = self._task("validate", model, datamodule, ckpt_path, val_dataloader=dataloaders)
+        return self._shown(self._call(task), verbose)
 
     def test(
         self,
         model: nn.Module | None = None,
         dataloaders: Any = None,
         ckpt_path: _Path | None = None,
-        verbose: bool = False,
+        verbose: bool = True,
         datamodule: Any = None,
     ) -> list[dict[str, float]]:
         """What `test_step` logged, over all samples: a dict for each loader."""
-        return self._shown(self._call("test", model, datamodule, ckpt_path, test_dataloader=dataloaders), verbose)
+        task = self._task("test", model, datamodule, ckpt_path, test_dataloader=dataloaders)
+        return self._shown(self._call(task), verbose)
 
     def predict(
         self,
         model: nn.Module | None = None,
         dataloaders: Any = None,
         datamodule: Any = None,
-        *,
+        return_predictions: bool | None = True,
         ckpt_path: _Path | None = None,
     ) -> list[Any]:
         """The output of `predict_step`, or else of `forward`, for each batch in the loader's order, on every rank."""
-        outputs: list[Any] = self._call("predict", model, datamodule, ckpt_path, predict_dataloader=dataloaders)
+        task = self._task("predict", model, datamodule, ckpt_path, predict_dataloader=dataloaders)
+        outputs: list[Any] = self._call(replace(task, keeps_outputs=switch("return_predictions", return_predictions)))
         return outputs
 
     def save_checkpoint(self, path: _Path, weights_only: bool = False) -> None:
@@ -126,94 +102,29 @@ class Trainer(Arguments, Placed):
             return gather_weights(engine, Alone(), self.is_global_zero)
         return self._with_all_ranks("full_state_dict", partial(gather_weights, engine, keep=self.is_global_zero))
 
-    @property
-    def plan(self) -> Plan:
-        return self._runtime.plan
-
-    @property
-    def strategy(self) -> Strategy:
-        return self._runtime.strategy
-
-    training_type_plugin = strategy
-
-    @property
-    def num_nodes(self) -> int | None:
-        return self.plan.num_nodes
-
-    @property
-    def num_devices(self) -> int:
-        return len(self.plan.devices)
-
-    @property
-    def precision(self) -> str:
-        return self.plan.precision
-
-    @property
-    def callback_metrics(self) -> dict[str, Tensor]:
-        """The latest value of everything logged. That of a running step is this rank's own."""
-        values = self._values if self._run is None else self._run.metrics.latest()
-        return {name: torch.tensor(value) for name, value in values.items()}
-
-    logged_metrics = callback_metrics
-
-    @property
-    def logger(self) -> Any:
-        return self.loggers[0] if self.loggers else None
-
-    @property
-    def log_dir(self) -> str:
-        return getattr(self.logger, "log_dir", None) or self._folder or self.default_root_dir
-
-    @property
-    def checkpoint_callback(self) -> ModelCheckpoint | None:
-        return next((callback for callback in self.callbacks if isinstance(callback, ModelCheckpoint)), None)
-
-    @property
-    def training(self) -> bool:
-        return self._phase == "train"
-
-    @property
-    def validating(self) -> bool:
-        return self._phase == "validation" and not self.sanity_checking
-
-    @property
-    def testing(self) -> bool:
-        return self._phase == "test"
-
-    @property
-    def num_training_batches(self) -> float:
-        return math.inf if self._rounds is None else self._rounds
-
-    @property
-    def estimated_stepping_batches(self) -> float:
-        """The optimizer steps of the whole fit. Known from `configure_optimizers` on."""
-        by_steps = math.inf if self.max_steps < 0 else self.max_steps
-        if self._rounds is None or self.max_epochs is None or self.max_epochs < 0:
-            return by_steps
-        return min(by_steps, math.ceil(self._rounds / self.accumulate_grad_batches) * self.max_epochs)
-
-    def _call(self, stage: str, model: nn.Module | None, datamodule: Any, ckpt_path: Any, **loaders: Any) -> Any:
-        if self._run is not None:
-            raise ConfigurationError(f"{stage}() was called inside {self._run.task.stage}().", "Call it afterwards.")
-        task = self._task(stage, model, datamodule, ckpt_path, loaders)
-        self.datamodule = task.datamodule
+    def _call(self, task: Task) -> Any:
+        stage = task.stage
+        self.lightning_module, self.datamodule = task.module, task.datamodule
         self._add_callbacks_of(task.module)
         introduce(self, task.module)
         if stage == "fit":
             self.current_epoch = self.global_step = 0
-            self.should_stop = False
+            self.should_stop, self._rounds = False, None
             for callback in self.callbacks:
                 if isinstance(callback, Monitor):
                     callback.begin_fit()
         earlier = self._finished
         # Predictions may be too big to keep for the script's other copies, and making them writes nothing.
         summary = self._launch(task) if stage == "predict" else once(self.plan, partial(self._launch, task))
+        self._runtime._connector._follow(summary.memory)
         if self._finished is earlier:  # Another process made the call.
             summary.apply_to(self)
             self._finished = Finished(task)
         return summary.result
 
-    def _task(self, stage: str, model: Any, datamodule: Any, ckpt_path: Any, loaders: dict[str, Any]) -> Task:
+    def _task(self, stage: str, model: Any, datamodule: Any, ckpt_path: Any, **loaders: Any) -> Task:
+        if self._run is not None:
+            raise ConfigurationError(f"{stage}() was called inside {self._run.task.stage}().", "Call it afterwards.")
         model = self._last_call(f"{stage}() without a model").task.module if model is None else model
         check_model(model, _NEEDS.get(stage, ()))
         first_hook = next(iter(loaders))
@@ -223,7 +134,7 @@ class Trainer(Arguments, Placed):
             raise ConfigurationError(f"{stage}() was given both loaders and a data module.", "Pass one or the other.")
         if datamodule is None and loaders[first_hook] is None and stage in KINDS:
             datamodule = self.datamodule
-        check_hooks(datamodule)
+        check_data_module(datamodule)
         return Task(stage, model, loaders, datamodule, ckpt_path)
 
     def _launch(self, task: Task) -> Summary:
@@ -273,25 +184,6 @@ class Trainer(Arguments, Placed):
         return self._finished
 
     def _shown(self, results: list[dict[str, float]], verbose: bool) -> list[dict[str, float]]:
-        for values in results if verbose else ():
-            self.print("\n".join(f"{name}: {value:.6g}" for name, value in values.items()))
+        for name, value in {n: v for values in results for n, v in values.items() if verbose}.items():
+            self.print(f"{printable(name)}: {value:.6g}", file=sys.stderr)
         return results
-
-    @property
-    def _last_checkpoint_path(self) -> str:
-        return folders.join(self.default_root_dir, folders.LAST)
-
-    def _claim_folder(self) -> str:
-        """This Trainer's run folder, made on first use. Called on every rank."""
-        if self._folder is None:
-            parent = folders.join(self.default_root_dir, folders.RUNS)
-            self._folder = self._runtime.broadcast(folders.new_version(parent) if self.is_global_zero else "")
-        return self._folder
-
-    @contextmanager
-    def _in_phase(self, phase: str) -> Iterator[None]:
-        outer, self._phase = self._phase, phase
-        try:
-            yield
-        finally:
-            self._phase = outer

@@ -62,7 +62,7 @@ class Monitor(Callback):
     def begin_fit(self) -> None:
         """Forgets what belongs to an earlier fit."""
 
-    def wants_step(self, global_step: int, validated: bool) -> bool:
+    def wants_step(self, trainer: "Trainer", validated: bool) -> bool:
         return validated
 
     def after_epoch(self, trainer: "Trainer", readings: Readings, whole: bool) -> None:

@@ -29,16 +29,19 @@ class ModelCheckpoint(Monitor):
         verbose: bool = False,
         save_last: bool | None = False,
         save_top_k: int = 1,
+        save_weights_only: bool = False,
         mode: str = "min",
         auto_insert_metric_name: bool = True,
         every_n_train_steps: int | None = None,
         every_n_epochs: int | None = None,
     ) -> None:
         super().__init__(monitor, mode)
-        self.dirpath = self._given_dirpath = None if dirpath is None else os.fspath(dirpath)
+        self.dirpath = self._given_dirpath = None if dirpath is None else folders.absolute("dirpath", dirpath)
         self.filename = (filename or "{epoch}-{step}").removesuffix(".ckpt")
+        _check_formats(self.filename)
         self.verbose, self.auto_insert_metric_name = verbose, auto_insert_metric_name
-        self.save_last = switch("save_last", save_last)
+        self.save_last = switch("save_last", save_last, default=False)
+        self.save_weights_only = switch("save_weights_only", save_weights_only, default=False)
         self.save_top_k = whole_number("save_top_k", save_top_k, -1)
         self.every_n_train_steps = optional_whole_number("every_n_train_steps", every_n_train_steps, 0)
         epochs = optional_whole_number("every_n_epochs", every_n_epochs, 0)
@@ -63,10 +66,10 @@ class ModelCheckpoint(Monitor):
         self.last_model_path = ""
         self._saved_step = -1
 
-    def wants_step(self, global_step: int, validated: bool) -> bool:
-        if self.every_n_train_steps:
-            return global_step % self.every_n_train_steps == 0
-        return validated and bool(self.every_n_epochs)
+    def wants_step(self, trainer: "Trainer", validated: bool) -> bool:
+        if self.every_n_train_steps and trainer.global_step % self.every_n_train_steps == 0:
+            return True
+        return validated and bool(self.every_n_epochs) and (trainer.current_epoch + 1) % self.every_n_epochs == 0
 
     def after_epoch(self, trainer: "Trainer", readings: Readings, whole: bool) -> None:
         due = bool(self.every_n_epochs) and (not whole or (trainer.current_epoch + 1) % self.every_n_epochs == 0)
@@ -87,6 +90,9 @@ class ModelCheckpoint(Monitor):
     def _save_if_among_best(self, trainer: "Trainer", readings: Readings) -> None:
         score = self._watched(readings.values) if self.monitor else trainer.global_step
         path = trainer._runtime.broadcast(self._free_path(trainer, readings))
+        namesake = self.best_k_models.get(path)
+        if self.monitor and namesake is not None and self._badness(namesake) <= self._badness(score):
+            return
         scores = {**self.best_k_models, path: score}
         ranked = sorted(scores, key=lambda one: self._badness(scores[one]) if self.monitor else -scores[one])
         kept = ranked if self.save_top_k < 0 else ranked[: self.save_top_k]
@@ -94,7 +100,7 @@ class ModelCheckpoint(Monitor):
             return
         before, self.best_k_models = self.best_k_models, {one: scores[one] for one in kept}
         try:
-            trainer.save_checkpoint(path)
+            trainer.save_checkpoint(path, self.save_weights_only)
         except BaseException:
             self.best_k_models = before
             raise
@@ -126,7 +132,7 @@ class ModelCheckpoint(Monitor):
         stem = folders.join(self.dirpath, _FIELD.sub(fill, self.filename))
         paths = (f"{stem}-v{copy}.ckpt" if copy else f"{stem}.ckpt" for copy in itertools.count())
         replaceable = self.best_k_models if self.save_top_k == 1 else ()
-        return next(path for path in paths if path in replaceable or not storage.exists(path))
+        return next(path for path in paths if path in replaceable or not folders.exists(path))
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("best_k_models", "last_model_path", "dirpath")}
@@ -134,3 +140,14 @@ class ModelCheckpoint(Monitor):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_k_models, self.last_model_path = dict(state_dict["best_k_models"]), state_dict["last_model_path"]
         self.dirpath = self._given_dirpath or state_dict["dirpath"]
+
+
+def _check_formats(filename: str) -> None:
+    for name, spec in _FIELD.findall(filename):
+        try:
+            format(0 if name in ("epoch", "step") else 0.0, spec)
+        except ValueError:
+            raise ConfigurationError(
+                f"ModelCheckpoint(filename={filename!r}) cannot write {name} in the format {spec!r}.",
+                "Use a format such as {epoch:02d} or {val_loss:.3f}.",
+            ) from None

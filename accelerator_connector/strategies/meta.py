@@ -17,6 +17,11 @@ def is_on_meta(module: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in chain(module.parameters(), module.buffers()))
 
 
+def has_initialiser(module: nn.Module) -> bool:
+    """Whether materialising `module` runs code of its own, which may also write to its children."""
+    return _reset_of(module) is not None or hasattr(module, "_init_weights")
+
+
 def materialize(module: nn.Module) -> None:
     for _ in materialize_in_turn(module):
         pass
@@ -58,7 +63,7 @@ def _initialise(module: nn.Module, path: str, model_initialiser: Callable[[nn.Mo
         return  # loaded by the user, or tied to a tensor that already has its values
     for tensor in blank.values():
         _allocate(tensor)
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    reset = _reset_of(module)
     initialisers = [reset] if reset else []
     if model_initialiser is not None:
         initialisers.append(partial(model_initialiser, module))
@@ -71,6 +76,10 @@ def _initialise(module: nn.Module, path: str, model_initialiser: Callable[[nn.Mo
                 f"{path + name!r} was built on the meta device, and nothing gives it values.",
                 f"Give {type(module).__name__} a reset_parameters() method that fills it.",
             )
+
+
+def _reset_of(module: nn.Module) -> Callable[[], None] | None:
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def _allocate(tensor: Tensor) -> None:

@@ -135,7 +135,7 @@ def _assign(slots: list[Slot], parameter: nn.Parameter) -> None:
 
 def _refuse_unfit(module: nn.Module, site: Site) -> None:
     kind, parameters = type(module).__name__, list(module.parameters())
-    if any(hasattr(parameter, "ds_shape") for parameter in parameters):
+    if not any(isinstance(parameter, DTensor) for parameter in parameters):
         refuse_sharded(module, site.plan.strategy)
     foreign = any(
         isinstance(one, DTensor)

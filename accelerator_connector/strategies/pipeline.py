@@ -1,5 +1,0 @@
-from .base import ParallelStrategy
-
-
-class PipelineStrategy(ParallelStrategy):
-    family = name = "pipeline"

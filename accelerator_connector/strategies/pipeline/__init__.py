@@ -1,0 +1,46 @@
+"""torch.distributed.pipelining: each rank holds one stage of an nn.Sequential, and micro-batches flow through."""
+
+from typing import Any, ClassVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ...errors import ConfigurationError
+from ...selection.plan import Plan
+from ..base import ParallelStrategy
+from ..engine import Engine, Site
+from .options import Options
+
+
+class PipelineStrategy(ParallelStrategy):
+    """Keyword options: `balance`, `microbatches` and `schedule`."""
+
+    family = name = "pipeline"
+    option_names: ClassVar = frozenset(Options.__dataclass_fields__)
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        Options(**self.options)
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        balance = self.options.get("balance")
+        if balance is not None and len(balance) != plan.world_size:
+            raise ConfigurationError(
+                f"balance={balance!r} has {len(balance)} stage(s), and the plan has {plan.world_size} rank(s).",
+                "Give one number of layers for each rank, or leave out balance to split by parameter count.",
+            )
+
+    def shard(self, plan: Plan) -> tuple[int, int]:
+        return 0, 1
+
+    def setup(self, module: nn.Module, optimizer: Optimizer | None, site: Site) -> Engine:
+        if optimizer is not None and not site.loop:
+            raise ConfigurationError(
+                "A pipeline interleaves the forward and backward passes of micro-batches, "
+                "so it cannot train in a hand-written loop, which calls them one after the other.",
+                "Use the Trainer, or strategy='fsdp'.",
+            )
+        from .engine import PipelineEngine
+
+        return PipelineEngine(module, optimizer, site, Options(**self.options))

@@ -1,0 +1,129 @@
+"""Which rank holds which of the model's tensors. What is outside the layers belongs to the last stage."""
+
+from collections import defaultdict
+from functools import lru_cache, partial
+from itertools import chain
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...errors import ConfigurationError
+from ..absent import reduce_gradients
+from ..engine import Site, refuse_sharded
+from ..meta import has_initialiser, materialize_in_turn
+
+#: On each parameter while the model is split: the first rank that has its values.
+_HOLDER = "pipeline_rank"
+
+
+class Holdings:
+    def __init__(self, module: nn.Module, layers: nn.Sequential, stages: list[list[nn.Module]], site: Site) -> None:
+        if not any(hasattr(parameter, _HOLDER) for parameter in module.parameters()):
+            refuse_sharded(module, site.plan.strategy)
+        self._module, self._layers, self._site, self._rank = module, layers, site, site.collectives.rank
+        #: Submodule, parameter or buffer -> the ranks that use it, in order.
+        self.users: dict[nn.Module | Tensor, tuple[int, ...]] = {}
+        for rank, stage in enumerate(stages):
+            for layer in stage:
+                self._add(layer, rank)
+        self._outside = [part for part in module.modules() if part not in self.users]
+        for part in self._outside:
+            self._add(part, len(stages) - 1, recurse=False)
+        self._guards: list[torch.utils.hooks.RemovableHandle] = []
+        self._ties: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        for parameter in module.parameters():
+            if len(self.users[parameter]) > 1:
+                self._ties[self.users[parameter]].append(parameter)
+        self._groups = {ranks: _group(dist.group.WORLD, ranks) for ranks in self._ties}
+
+    def _add(self, part: nn.Module, rank: int, recurse: bool = True) -> None:
+        for one in chain(part.modules() if recurse else [part], part.parameters(recurse), part.buffers(recurse)):
+            self.users[one] = tuple(sorted({*self.users.get(one, ()), rank}))
+
+    def holds(self, part: nn.Module | Tensor) -> bool:
+        return self._rank in self.users[part]
+
+    def speaks_for(self, part: nn.Module | Tensor) -> bool:
+        return self._rank == self.users[part][0]
+
+    def deal(self) -> None:
+        """Gives each rank its stage, with rank 0's values. A meta model passes through memory a layer at a time."""
+        module = self._module
+        waiting = dict.fromkeys(module.parameters())
+        # A parent's initialiser comes last and may write to any layer.
+        early = [] if has_initialiser(module) or has_initialiser(self._layers) else list(self._layers)
+        last_user = {parameter: layer for layer in dict.fromkeys(early) for parameter in layer.parameters()}
+        for parameter in chain.from_iterable(part.parameters(recurse=False) for part in self._outside):
+            last_user.pop(parameter, None)
+        for layer in materialize_in_turn(module):
+            for parameter in layer.parameters():
+                if last_user.get(parameter) is layer:
+                    self._deal(parameter)
+                    del waiting[parameter]
+        for parameter in waiting:
+            self._deal(parameter)
+        for buffer in module.buffers():
+            self._move(buffer, self._site.device)
+            self._site.collectives.broadcast(buffer)
+        elsewhere = [layer for layer in self._layers.modules() if not self.holds(layer)]
+        self._guards += [layer.register_forward_pre_hook(_refuse_use) for layer in elsewhere if _has_weights(layer)]
+        trained = [one for one in module.parameters() if one.requires_grad and not self.holds(one)]
+        self._guards += [parameter.register_hook(_refuse_use) for parameter in trained]
+
+    def _deal(self, parameter: Tensor) -> None:
+        self._fetch(parameter, self._site.device)
+        vars(parameter)[_HOLDER] = self.users[parameter][0]
+        if not self.holds(parameter):
+            # Its shape and identity stay, for the optimizer and for checkpoints. It takes one element's memory.
+            blank = parameter.new_full((), torch.nan if parameter.is_floating_point() else 0)
+            parameter.grad, parameter.data = None, blank.expand(parameter.shape)
+
+    def _fetch(self, parameter: Tensor, device: torch.device) -> None:
+        self._move(parameter, device)
+        if 0 in parameter.stride():
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+        self._site.collectives.broadcast(parameter, vars(parameter).pop(_HOLDER, 0))
+
+    def _move(self, tensor: Tensor, device: torch.device) -> None:
+        tensor.data = tensor.data.to(device, self._site.precision.parameters if tensor.is_floating_point() else None)
+
+    def reduce_tied_gradients(self) -> None:
+        for ranks, parameters in self._ties.items():
+            if self._rank in ranks:
+                reduce_gradients(parameters, partial(_sum, self._groups[ranks]))
+
+    def share_buffers(self) -> None:
+        for layer in self._module.modules():
+            for buffer in layer.buffers(recurse=False):
+                self._site.collectives.broadcast(buffer, self.users.get(buffer, self.users[layer])[0])
+
+    def remove_guards(self) -> None:
+        while self._guards:
+            self._guards.pop().remove()
+
+    def make_whole(self, device: torch.device) -> None:
+        for parameter in self._module.parameters():
+            self._fetch(parameter, device)
+
+
+# Process groups are never freed, so later calls on the same `world` use the same ones.
+@lru_cache(maxsize=64)
+def _group(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    return world if len(ranks) == world.size() else dist.new_group(list(ranks))
+
+
+def _sum(group: dist.ProcessGroup, values: Tensor) -> Tensor:
+    dist.all_reduce(values, group=group)
+    return values
+
+
+def _has_weights(layer: nn.Module) -> bool:
+    return next(layer.parameters(recurse=False), None) is not None
+
+
+def _refuse_use(*_: object) -> None:
+    raise ConfigurationError(
+        "The step used a layer or weight of another pipeline stage, which this rank does not hold.",
+        "Use the layers only by calling the nn.Sequential as a whole. For a penalty on all weights, use weight_decay.",
+    )

@@ -1,0 +1,36 @@
+"""The strategy's options, checked when it is built."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...errors import ConfigurationError, did_you_mean
+
+_SCHEDULES = ("1f1b", "gpipe")
+
+
+@dataclass
+class Options:
+    #: The number of layers in each stage. None splits by parameter count.
+    balance: Sequence[int] | None = None
+    #: The least number of parts that a training batch is cut into. None is four for each stage.
+    microbatches: int | None = None
+    schedule: str = "1f1b"
+
+    def __post_init__(self) -> None:
+        balance = self.balance
+        if balance is not None and not (isinstance(balance, (list, tuple)) and all(map(_is_count, balance))):
+            raise ConfigurationError(
+                f"balance={balance!r} is not a list of whole numbers of 1 or more.",
+                "Give the number of layers in each stage, such as balance=[3, 2].",
+            )
+        if self.microbatches is not None and not _is_count(self.microbatches):
+            raise ConfigurationError(f"microbatches={self.microbatches!r} is no count.", "Use a whole number from 1.")
+        given, self.schedule = self.schedule, str(self.schedule).strip().lower()
+        if self.schedule not in _SCHEDULES:
+            raise ConfigurationError(
+                f"schedule={given!r} is not known.{did_you_mean(self.schedule, _SCHEDULES)}", "Use '1f1b' or 'gpipe'."
+            )
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value >= 1

@@ -1,0 +1,71 @@
+"""Finds a model's layers, and cuts them into stages and a batch into micro-batches."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from torch import nn
+
+from ...errors import ConfigurationError
+
+# The second is Lightning 1.x's.
+_ATTRIBUTES = ("layers", "sequential_module")
+
+
+def find_layers(model: nn.Module) -> nn.Sequential:
+    children = dict(model.named_children())
+    stacks = {name: child for name, child in children.items() if isinstance(child, nn.Sequential)}
+    named = [stacks[name] for name in _ATTRIBUTES if name in stacks]
+    found = [model] if isinstance(model, nn.Sequential) else named[:1] or list(stacks.values())
+    if len(found) != 1:
+        has = f"several ({', '.join(stacks)})" if stacks else "none"
+        raise ConfigurationError(
+            f"A pipeline splits an nn.Sequential, and {type(model).__name__} has {has}.",
+            "Put the layers in `self.layers = nn.Sequential(...)`, or use strategy='fsdp', which takes any model.",
+        )
+    if type(found[0]).forward is not nn.Sequential.forward:
+        raise ConfigurationError(
+            f"{type(found[0]).__name__} has a forward of its own, which a pipeline cannot split.",
+            "Use a plain nn.Sequential as `self.layers`, and make the rest of that forward a layer of it.",
+        )
+    return found[0]
+
+
+def split_layers(layers: nn.Sequential, stages: int, balance: Sequence[int] | None) -> list[list[nn.Module]]:
+    every = list(layers)
+    if len(every) < stages:
+        raise ConfigurationError(
+            f"{len(every)} layer(s) cannot fill the {stages} stages of {stages} ranks.",
+            "Use fewer devices, or put more layers directly in the nn.Sequential.",
+        )
+    even = even_balance([sum(parameter.numel() for parameter in layer.parameters()) for layer in every], stages)
+    if balance is not None and sum(balance) != len(every):
+        raise ConfigurationError(
+            f"balance={balance!r} adds up to {sum(balance)} layers, and the nn.Sequential has {len(every)}.",
+            f"Leave it out, or use one that adds up, such as balance={even}.",
+        )
+    return [every[start:stop] for start, stop in pairwise(accumulate(balance or even, initial=0))]
+
+
+def even_balance(sizes: list[int], stages: int) -> list[int]:
+    """The numbers of layers that make the largest stage as small as it can be."""
+
+    def fill(limit: int) -> list[int]:
+        counts, held = [0], 0
+        for index, size in enumerate(sizes):
+            needed_later = len(sizes) - index == stages - len(counts)
+            if counts[-1] and (held + size > limit or needed_later):
+                counts.append(0)
+                held = 0
+            counts[-1] += 1
+            held += size
+        return counts
+
+    limits = range(max(sizes), sum(sizes) + 1)
+    return fill(limits[bisect_left(limits, True, key=lambda limit: len(fill(limit)) <= stages)])
+
+
+def count_microbatches(samples: int, wanted: int, least_size: int) -> int:
+    """A schedule needs equal micro-batches, so this is the next count that divides the batch."""
+    possible = [count for count in range(1, samples // least_size + 1) if samples % count == 0] or [1]
+    return next((count for count in possible if count >= wanted), possible[-1])

@@ -1,23 +1,25 @@
 """SLURM's host lists, such as `node[01-03,7],login`, counted and walked without being expanded."""
 
-import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import compress, islice
 from math import prod
+from operator import sub
+from string import ascii_letters, digits, whitespace
 
 from ..errors import ConfigurationError
 from .variables import Variables, shown, text
 
 MOST_HOSTS = 1_000_000
 _MOST_GROUPS = 16
+_MOST_DIGITS = 36
 
-_ONLY_NAMES = re.compile(r"[\w.:\-,\s]*", re.ASCII)
-_GROUP = re.compile(r"\[([^\[\]]*)\]")
-_ONLY_RANGES = re.compile(r"[0-9,\-]+")
 # Stands for a bracket group while the rest of the list is split.
 _SLOT = "\0"
-_TWO_SLOTS = re.compile(r"\0[^\0\s]*\0")
+# A long list is checked by deleting characters and looking at what is left, which is far quicker than a pattern.
+_NO_NAMES = str.maketrans("", "", ascii_letters + digits + "_.:-")
+_NO_SEPARATORS = str.maketrans("", "", whitespace + ",")
+_ZEROS_AND_COMMAS = bytes.maketrans(b"123456789-", b"000000000,")
 
 
 class _Flaw(Exception):
@@ -62,14 +64,15 @@ def _parse(hosts: str) -> tuple[list[str], list[str], int]:
     too_many = _Flaw(f"has more than {MOST_HOSTS:,} hosts")
     if hosts.count(",") > MOST_HOSTS:
         raise too_many
-    pieces = _GROUP.split(hosts)
-    if not _ONLY_NAMES.fullmatch("".join(pieces[::2])):
+    marks = hosts.translate(_NO_NAMES).translate(_NO_SEPARATORS)
+    if marks != "[]" * (len(marks) // 2):
         raise _Flaw("has an unmatched bracket or a character that no host name has")
+    pieces = hosts.replace("]", "[").split("[")
     outline = _SLOT.join(pieces[::2]).replace(",", " ")
     names, groups = outline.split(), pieces[1::2]
     count = len(names) - len(groups) + _count(",".join(groups)) if groups else len(names)
     # That sum is right unless a name has several groups, which multiply.
-    if _TWO_SLOTS.search(outline):
+    if _SLOT * 2 in outline.translate(_NO_NAMES):
         slots = [name.count(_SLOT) for name in names]
         if max(slots) > _MOST_GROUPS:
             raise _Flaw(f"has a name with more than {_MOST_GROUPS} brackets")
@@ -82,17 +85,19 @@ def _parse(hosts: str) -> tuple[list[str], list[str], int]:
 
 def _count(group: str) -> int:
     """The size of a bracket group, such as `01-03,7`."""
-    parts = group.split(",")
-    if not _ONLY_RANGES.fullmatch(group) or "" in parts or max(map(len, parts)) > 37:
+    written = group.encode()
+    marks, outline = written.translate(None, digits.encode()), b",%b," % written.translate(_ZEROS_AND_COMMAS)
+    if marks.strip(b",-") or b"--" in marks or b",," in outline or b"0" * (_MOST_DIGITS + 1) in outline:
         raise _Flaw("has brackets that hold something other than numbers and ranges")
-    count = len(parts)
-    for part in parts if "-" in group else ():
-        if "-" in part:
-            low, _, high = part.partition("-")
-            if not low or not high.isdigit() or (more := int(high) - int(low)) < 0:
-                raise _Flaw(f"has {part}, which is not a range from low to high")
-            count += more
-    return count
+    if b"-" not in marks:
+        return len(marks) + 1
+    numbers, starts = written.replace(b"-", b",").split(b","), marks.replace(b",", b"\0")
+    lows, highs = compress(numbers, starts), compress(numbers, b"\0" + starts)
+    spans = list(map(sub, map(int, highs), map(int, lows)))
+    if (shortest := min(spans)) < 0:
+        backwards = [part for part in group.split(",") if "-" in part][spans.index(shortest)]
+        raise _Flaw(f"has {backwards}, which is not a range from low to high")
+    return len(numbers) - len(spans) + sum(spans)
 
 
 def _expand(start: str, groups: list[tuple[str, str]]) -> Iterator[str]:

@@ -2,6 +2,9 @@
 
 import os
 import re
+from collections import Counter
+from functools import lru_cache
+from itertools import chain
 
 from .allocation import job_port, launch_line, requeue_command, spare_port
 from .base import ClusterEnvironment
@@ -62,14 +65,25 @@ class SLURMEnvironment(ClusterEnvironment):
 
 
 def _tasks_per_node(variables: Variables, name: str) -> tuple[int, ...]:
-    """`3,1(x2)` as (3, 1, 1)."""
-    counts: list[int] = []
-    for part in text(variables, name).split(","):
+    counts = _counts(text(variables, name))
+    if counts is None:
+        raise malformed(variables, name, f"a count of tasks for up to {MOST_HOSTS:,} nodes, such as 3,1(x2)")
+    return counts
+
+
+# Resolving reads a step's counts several times.
+@lru_cache(maxsize=1)
+def _counts(written: str) -> tuple[int, ...] | None:
+    """`3,1(x2)` as (3, 1, 1). However long it is, it has few different parts."""
+    parts = written.split(",")
+    runs: dict[str, tuple[int, ...]] = {}
+    room = MOST_HOSTS
+    for part, times in Counter(parts).items():
         match = _TASKS.fullmatch(part.strip())
-        if match is None or not 0 < (nodes := int(match[2] or 1)) <= MOST_HOSTS - len(counts):
-            raise malformed(variables, name, f"a count of tasks for up to {MOST_HOSTS:,} nodes, such as 3,1(x2)")
-        counts += [int(match[1])] * nodes
-    return tuple(counts)
+        if match is None or not 0 < (nodes := int(match[2] or 1)) * times <= room:
+            return None
+        runs[part], room = (int(match[1]),) * nodes, room - nodes * times
+    return tuple(chain.from_iterable(map(runs.__getitem__, parts)))
 
 
 def _components(variables: Variables) -> list[str]:
@@ -94,7 +108,7 @@ def _step_is_inherited(variables: Variables) -> bool:
     if here and text(variables, "SLURM_STEP_TASKS_PER_NODE"):
         counts = _tasks_per_node(variables, "SLURM_STEP_TASKS_PER_NODE")
         node = number(variables, "SLURM_NODEID") if text(variables, "SLURM_NODEID") else 0
-        if here not in (counts if mixed else counts[node : node + 1]):
+        if here not in (counts if mixed else counts[node : node + 1]) and here != _tasks_by_name(variables, counts):
             return True
     # With one task a node, the count fits a batch script too. Then the step must at least lie within the job.
     if here != 1 or mixed or not text(variables, "SLURM_STEP_NODELIST"):
@@ -104,6 +118,15 @@ def _step_is_inherited(variables: Variables) -> bool:
         return True
     host = text(variables, "SLURMD_NODENAME")
     return bool(host) and host not in step
+
+
+def _tasks_by_name(variables: Variables, counts: tuple[int, ...]) -> int | None:
+    """The count that goes with this host's name. In `srun -w b a.py : -w a a.py`, SLURM_NODEID has another order."""
+    host = text(variables, "SLURMD_NODENAME")
+    if not (host and text(variables, "SLURM_STEP_NODELIST")):
+        return None
+    listed = zip(HostList.read(variables, "SLURM_STEP_NODELIST"), counts, strict=False)
+    return next((count for name, count in listed if name == host), None)
 
 
 def _read_layout(reading: Reading, size: int) -> None:
@@ -143,15 +166,33 @@ def _read_address(reading: Reading) -> None:
     if name is None:
         return
     hosts = HostList.read(variables, name)
-    if len(hosts) > 1 and text(variables, "SLURM_DISTRIBUTION").startswith("arbitrary"):
+    host, ranks = text(variables, "SLURMD_NODENAME"), text(variables, "SLURM_GTIDS").split(",")
+    # Whether rank 0 is on this host, where the variables tell.
+    tells = host and name == "SLURM_STEP_NODELIST" and text(variables, "SLURM_PROCID") in ranks
+    is_main = "0" in ranks if tells else None
+    if len(hosts) == 2 and is_main is not None and host in hosts:
+        reading.first_host(next((each for each in hosts if (each == host) == is_main), host), name)
+    elif len(hosts) > 1 and text(variables, "SLURM_DISTRIBUTION").startswith("arbitrary"):
         # sbatch passes its list on, and srun uses it for the first step.
         if text(variables, "SLURM_ARBITRARY_NODELIST") and text(variables, "SLURM_STEP_ID") == "0":
             reading.first_host(HostList.read(variables, "SLURM_ARBITRARY_NODELIST").first(), "SLURM_ARBITRARY_NODELIST")
         elif "main_address" not in reading.fields:
             reading.warnings.append("With --distribution=arbitrary no variable names rank 0's host: set MASTER_ADDR.")
-        return
-    mixed = _hosts_by_component(variables, hosts)
-    reading.first_host(*next(iter(mixed.items()), (hosts.first(), name)))
+    elif first := _first_components_host(variables, hosts):
+        reading.first_host(*first)
+    elif len(hosts) < 3 or is_main in (None, host == hosts.first()) or host not in hosts:
+        reading.first_host(hosts.first(), name)
+    elif "main_address" not in reading.fields:
+        reading.warnings.append("Rank 0 is not on the step's first host, and no variable says where: set MASTER_ADDR.")
+
+
+def _first_components_host(variables: Variables, step: HostList) -> tuple[str, str] | None:
+    components = {name: HostList.read(variables, name) for name in _components(variables)}
+    firsts = [(hosts.first(), name) for name, hosts in components.items()]
+    # A step that has all of the job's hosts need not be expanded.
+    if sum(map(len, components.values())) == len(step) and min(firsts)[0] == step.first():
+        return firsts[0]
+    return next(iter(_hosts_by_component(variables, step).items()), None)
 
 
 def _hosts_by_component(variables: Variables, step: HostList) -> dict[str, str]:
@@ -163,7 +204,7 @@ def _hosts_by_component(variables: Variables, step: HostList) -> dict[str, str]:
 
 def _in_node_order(variables: Variables, counts: tuple[int, ...]) -> tuple[int, ...]:
     """In a heterogeneous step the counts follow the sorted host list, while SLURM_NODEID follows the components."""
-    if not _components(variables) or not text(variables, "SLURM_STEP_NODELIST"):
+    if not _components(variables) or not text(variables, "SLURM_STEP_NODELIST") or len(set(counts)) == 1:
         return counts
     step = HostList.read(variables, "SLURM_STEP_NODELIST")
     tasks, ordered = dict(zip(step, counts, strict=False)), _hosts_by_component(variables, step)

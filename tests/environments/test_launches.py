@@ -34,12 +34,10 @@ def test_every_process_gets_its_true_ranks(name, variables):
     assert len(meetings) == 1
 
 
-def test_an_arbitrary_layout_has_its_ranks_but_asks_for_the_address():
+def test_of_two_hosts_each_knows_which_has_rank_0():
     for process in LAUNCHES["srun_arbitrary"]["processes"]:
-        plan = resolve(env={**process["env"], "MASTER_ADDR": "node3"}, machine=Machine())
+        plan = resolve(env=process["env"], machine=Machine())
         assert (plan.global_rank, plan.main_address) == (process["truth"]["global_rank"], "node3")
-        with pytest.warns(UserWarning, match="arbitrary"):
-            assert "MASTER_ADDR" in resolve(env=process["env"], machine=Machine()).launch_refusal.fix
 
 
 @pytest.mark.parametrize("name", ["srun_pty_bash_2x2", "srun_pty_sh_1x2"])

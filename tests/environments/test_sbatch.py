@@ -114,6 +114,11 @@ def test_sound_scripts_have_four_ranks_and_no_complaint(explain, script):
         ("#SBATCH --nodes = 2\nsrun python train.py", "", "would refuse '2'"),
         ("#SBATCH \u2013-nodes=2\nsrun python train.py", "", "plain hyphens"),
         ('srun python "train.py', "", "never closed"),
+        (
+            "#SBATCH -N1 -n3 --gres=gpu:4\nsrun --gpu-bind=map_gpu:2,3 python a.py",
+            "",
+            "Ranks 0 and 2 would use the same",
+        ),
     ],
 )
 def test_the_usual_mistakes_are_errors(explain, script, flags, message):
@@ -127,6 +132,7 @@ def test_the_usual_mistakes_are_errors(explain, script, flags, message):
         ("# SBATCH -N2\nsrun python train.py", "warning", "exactly #SBATCH"),
         (f"{TWO_BY_TWO}#SBATCH --gres=gpu:4\nsrun python train.py", "warning", "4 of the 8 GPUs"),
         (f"{TWO_BY_TWO}srun --ntasks-per-node=1 python train.py", "warning", "Add --ntasks=2"),
+        (f"{TWO_BY_TWO}srun -N1 python train.py", "warning", "add --ntasks=2"),
         ("#SBATCH -N2 -n4\nsrun python train.py", "unknown", "3 on one node"),
         ("#SBATCH -n4\nsrun python train.py", "unknown", "several nodes"),
         ("srun -n $TASKS python train.py", "unknown", "--ntasks=$TASKS"),

@@ -149,6 +149,7 @@ class DryRun:
         if kind == "ours":
             return agents.under_run(tasks, programs, self._ranks_of_run, line, self.findings)
         if kind == "mpirun" and "SLURM_STEP_ID" not in programs[0].variables:
+            placement.note_uneven_placement(job.tasks, job.options, line, self.findings)
             return agents.under_mpirun(job, programs[0]), programs[0].words
         message = "This line uses a launcher whose ranks are not laid out."
         raise Stop("unknown", message, "Try a rank's saved `env` with --env-file.")
@@ -204,9 +205,22 @@ class DryRun:
             else:
                 message = f"The ranks expect a world of {first.world_size}, but these {len(ranks)} do not fill it once."
                 self.findings.add("error", line, message, "Do not export RANK, LOCAL_RANK, NODE_RANK or WORLD_SIZE.")
+        elif sharing := _sharing_a_gpu(ranks):
+            fix = "Bind each task to a GPU of its own, or leave --gpu-bind and CUDA_VISIBLE_DEVICES out."
+            self.findings.add("error", line, f"Ranks {sharing[0]} and {sharing[1]} would use the same GPU.", fix)
         else:
             drives = len(first.devices) if first.local_world_size == 1 else 1
             used = len(ranks) * drives if first.accelerator == "cuda" else 0
             if used < sum(layout.gpus):
                 fix = "Start one task for each GPU, or one on each node, and leave `devices` out."
                 self.findings.add("warning", line, f"Only {used} of the {sum(layout.gpus)} GPUs would be used.", fix)
+
+
+def _sharing_a_gpu(ranks: list[Rank]) -> tuple[int, int] | None:
+    users: dict[tuple[str, str], int] = {}
+    for host, visible, plan in ranks:
+        if visible and plan.accelerator == "cuda":
+            gpu = visible.split(",")[int(plan.device.partition(":")[2])].strip()
+            if (first := users.setdefault((host, gpu), plan.global_rank)) != plan.global_rank:
+                return first, plan.global_rank
+    return None

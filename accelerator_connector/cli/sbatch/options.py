@@ -34,7 +34,7 @@ class Option(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"--{self.name}={as_written(self.value)}"
+        return f"--{self.name}={as_written(self.value)}".removesuffix("=")
 
     def count(self, text: str | None = None, least: int = 1) -> int:
         """The value, or its part `text`, as a number."""

@@ -1,5 +1,6 @@
 """Where SLURM would put a job's and a step's tasks, and the variables that it would give them."""
 
+import re
 from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
@@ -54,7 +55,7 @@ def job_layout(options: Options, findings: Findings) -> Layout:
         raise Stop("error", message, "Leave out --ntasks.", options["ntasks"].line)
     nodes = min(nodes, tasks)
     others = (host for index in range(1, nodes + len(named) + 1) if (host := f"node{index}") not in named)
-    hosts = named[:nodes] + [next(others) for _ in range(nodes - len(named))]
+    hosts = _in_slurms_order(named[:nodes] + [next(others) for _ in range(nodes - len(named))])
     counts = _spread(tasks, nodes)
     return Layout(hosts, counts, _gpus_per_node(options, counts, findings), fixed, options)
 
@@ -66,31 +67,39 @@ def step_layout(job: Layout, given: Options, line: int, findings: Findings) -> L
     options = {name: job.options[name] for name in inherited if name in job.options} | given
     named = _named_hosts(given)
     each, tasks = _count(given, "ntasks-per-node"), _count(given, "ntasks")
-    nodes = _nodes(given, findings) or len(named) or len(job.hosts)
+    # --nodelist only names hosts that must be among them: srun still inherits the job's number of nodes.
+    nodes = _nodes(given, findings) or len(job.hosts)
     if nodes > len(job.hosts):
         message = f"srun asks for {nodes} nodes, and the job has {len(job.hosts)}."
         raise Stop("error", message, f"Write #SBATCH --nodes={nodes}.")
-    if tasks is None and job.counted:
+    inherits = tasks is None and job.counted
+    if inherits:
         tasks = sum(job.tasks)
         if each and each * nodes != tasks:
             message = f"srun inherits the job's {tasks} tasks, and SLURM 22.05 then ignores {given['ntasks-per-node']}."
             findings.add("warning", line, message, f"Add --ntasks={each * nodes} to the srun line.")
+            each = None
     tasks = tasks or nodes * (each or 1)
     nodes = min(nodes, tasks)
     counts = _spread(tasks, nodes)
     if job.counted and tasks > nodes * max(job.tasks):
         message = f"srun asks for {tasks} tasks where the job has {sum(job.tasks[:nodes])}, so it may find no CPUs."
-        findings.add("warning", line, message, "Ask for as many tasks in the #SBATCH lines.")
-    limit = each or _count(job.options, "ntasks-per-node")
-    if 1 < nodes < tasks and (limit or 0) * nodes != tasks and "ntasks-per-gpu" not in options:
-        message = f"SLURM may place the {tasks} tasks unevenly, even as {tasks - nodes + 1} on one node; shown evenly."
-        findings.add("unknown", line, message, "Use --ntasks-per-node in place of --ntasks.")
-    hosts = (named + [host for host in job.hosts if host not in named])[:nodes]
+        fewer = f"srun inherits the job's count: add --ntasks={sum(job.tasks[:nodes])} to its line."
+        findings.add("warning", line, message, fewer if inherits else "Ask for as many tasks in the #SBATCH lines.")
+    note_uneven_placement(counts, job.options | (given if each else {}), line, findings)
+    hosts = _in_slurms_order((named + [host for host in job.hosts if host not in named])[:nodes])
     gpus = _gpus_per_node(options, counts, findings) if asks_for_gpus or _per_task(options) else job.gpus[:nodes]
     if max(gpus) > max(job.gpus):
         message = f"srun needs {max(gpus)} GPUs on a node, and the job has {max(job.gpus)}."
         raise Stop("error", message, f"Write #SBATCH --gpus-per-node={max(gpus)}.")
     return Layout(hosts, counts, gpus, True, options)
+
+
+def note_uneven_placement(counts: list[int], options: Options, line: int, findings: Findings) -> None:
+    nodes, tasks, limit = len(counts), sum(counts), _count(options, "ntasks-per-node") or 0
+    if 1 < nodes < tasks and limit * nodes != tasks and "ntasks-per-gpu" not in options:
+        message = f"SLURM may place the {tasks} tasks unevenly, even as {tasks - nodes + 1} on one node; shown evenly."
+        findings.add("unknown", line, message, "Use --ntasks-per-node in place of --ntasks.")
 
 
 def batch_variables(job: Layout) -> dict[str, str]:
@@ -132,10 +141,12 @@ def step_tasks(step: Layout, inherited: Mapping[str, str], step_id: int) -> list
     binding, share = _binding(step.options)
     if binding:
         shared["SLURMD_TRES_BIND"] = f"gpu:{binding}"
+    mapped = _mapped_gpus(step.options)
     tasks = []
     for rank, (node, local) in enumerate(places):
         gpus = step.gpus[node]
-        first = local * share % gpus if share and gpus else 0
+        first = mapped[local % len(mapped)] if mapped else local * share
+        first = first % gpus if gpus else 0
         visible = range(first, min(gpus, first + (share or gpus)))
         variables = shared | _gpu_variables(gpus, visible)
         variables |= {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local), "SLURM_NODEID": str(node)}
@@ -156,6 +167,16 @@ def _binding(options: Options) -> tuple[str, int]:
     if share := _per_task(options):
         return f"per_task:{share}", share
     return (f"single:{options['ntasks-per-gpu'].value}", 1) if "ntasks-per-gpu" in options else ("", 0)
+
+
+def _mapped_gpus(options: Options) -> list[int]:
+    """Each local task's GPU under `--gpu-bind=map_gpu:3,1*2`."""
+    option, mapped = options.get("gpu-bind"), []
+    if option and "map_gpu:" in option.value:
+        for part in option.value.partition("map_gpu:")[2].split(","):
+            gpu, _, times = part.partition("*")
+            mapped += [option.count(gpu, least=0)] * min(option.count(times or "1"), MOST_RANKS - len(mapped))
+    return mapped
 
 
 def _gpu_variables(on_node: int, visible: range) -> dict[str, str]:
@@ -225,6 +246,11 @@ def _named_hosts(options: Options) -> list[str]:
         raise Stop("error", refusal.problem, refusal.fix, option.line) from None
     _refuse_too_many(len(hosts))
     return list(dict.fromkeys(hosts))
+
+
+def _in_slurms_order(hosts: list[str]) -> list[str]:
+    """SLURM numbers a job's nodes in its own order, whatever order --nodelist gives them in."""
+    return sorted(hosts, key=lambda host: re.sub(r"[0-9]+", lambda number: number[0].zfill(20), host))
 
 
 def _count(options: Options, name: str) -> int | None:

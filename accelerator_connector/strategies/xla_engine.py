@@ -5,7 +5,7 @@ The same cuts in every step give the same graphs, which XLA compiles once. Nothi
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -94,7 +94,8 @@ class XLAEngine(Engine):
         # A backward waits for the step, to share its graph. If another batch comes first, the graph must not grow.
         if self._backward_is_pending:
             self._run_graph()
-        output = super().call(method, *args, **kwargs)
+        with _autograd_in_this_thread():
+            output = super().call(method, *args, **kwargs)
         if not torch.is_grad_enabled():
             self._run_graph()
         return output
@@ -107,10 +108,17 @@ class XLAEngine(Engine):
         finally:
             self._syncing = before
 
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        with _autograd_in_this_thread():
+            super().backward(loss, **options)
+
     def finish_backward(self) -> None:
-        self._backward_is_pending = True
-        if self._syncing and self.site.collectives.size > 1:
+        if not self._syncing:
+            self._run_graph()
+        elif self.site.collectives.size > 1:
             self._average_gradients()
+        else:
+            self._backward_is_pending = True
 
     def idle(self) -> None:
         self.finish_backward()
@@ -137,7 +145,9 @@ class XLAEngine(Engine):
             marks = self.site.collectives.all_reduce(torch.tensor(mine, dtype=torch.uint8), "max")
             self._trainable, self._used = trainable, marks.bool().tolist()
         if not self._finds_unused and any(mine) and mine != self._used:
-            differing = [weight for weight, here, agreed in zip(members, mine, self._used, strict=True) if here != agreed]
+            differing = [
+                weight for weight, here, agreed in zip(members, mine, self._used, strict=True) if here != agreed
+            ]
             raise _changing_use(self.module, differing, self.site.collectives.rank)
         return [weight for weight, used in zip(members, self._used, strict=True) if used]
 
@@ -179,6 +189,11 @@ class XLAEngine(Engine):
         self._run_graph()
         self._move(self._home)
         return False
+
+
+def _autograd_in_this_thread() -> AbstractContextManager[Any]:
+    """Autograd starts its device threads in the first backward. If that came before torch_xla, XLA has none."""
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def _changing_use(module: nn.Module, differing: list[Tensor], rank: int) -> ConfigurationError:

@@ -7,6 +7,7 @@ from ..errors import ConfigurationError
 from ..launchers.failures import say
 from ..launchers.function import lay_out
 from ..launchers.preload import preload
+from ..launchers.processes import exit_without_teardown
 from ..launchers.script import Program
 from ..launchers.supervisor import Order, supervise
 from ..launchers.variables import setting, thread_variables
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         # A rank on this node has printed its own traceback.
         printed = outcome.failure.kind == "raised" and plan.world_size == 1
         say(outcome.failure.summary if printed else str(outcome.failure))
-    return REFUSED if outcome.refusal else outcome.status
+    exit_without_teardown(REFUSED if outcome.refusal else outcome.status)
 
 
 def _program(arguments: argparse.Namespace) -> Program:

@@ -15,6 +15,7 @@ from . import horovod, parent, torchrun
 from .children import Children
 from .job import Job
 from .membership import Membership
+from .processes import never_destroy
 from .rendezvous import connect, existing_store
 from .variables import STORE_IS_OPEN, rank_variables, with_handover
 
@@ -90,4 +91,9 @@ def _forget() -> None:
     atexit.unregister(_leave_at_exit)
 
 
-os.register_at_fork(after_in_child=_forget)
+def _forget_in_fork() -> None:
+    never_destroy(current)
+    _forget()
+
+
+os.register_at_fork(after_in_child=_forget_in_fork)

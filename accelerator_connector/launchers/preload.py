@@ -7,14 +7,17 @@ import subprocess
 import sys
 from collections.abc import Callable
 
+from .processes import keep_torchs_operators
 from .variables import cuda_has_started, setting
 
 #: Variables that are read as the interpreter starts or as torch loads, by the start of their names.
 READ_AT_IMPORT = (
     *("PYTHON", "LD_", "DYLD_", "LANG", "LC_", "TZ", "TMP", "MALLOC_", "COVERAGE_"),
     *("TORCH", "PYTORCH_", "ATEN_", "TRITON_", "CUDA_", "HIP_", "ROCR_"),
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_", "NPY_"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_", "NPY_", "FSSPEC_"),
 )
+#: Any optimizer imports `_dynamo`.
+_NEEDED_BY_EVERY_RANK = ("torch", "torch._dynamo", "accelerator_connector.training.trainer")
 
 
 def preload() -> bool:
@@ -23,7 +26,8 @@ def preload() -> bool:
         return False
     # Asked in the usual way, `torch.cuda.is_available()` would start the driver.
     with setting({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
-        import_quickly("torch", "torch._dynamo", f"{__package__}.start")
+        import_quickly(*_NEEDED_BY_EVERY_RANK)
+    keep_torchs_operators()
     gc.freeze()
     return not cuda_has_started()
 
@@ -36,6 +40,9 @@ def import_quickly(*names: str) -> None:
         for name in names:
             importlib.import_module(name)
     finally:
+        if not gc.get_freeze_count():  # This moves them to the oldest generation, without a pass.
+            gc.freeze()
+            gc.unfreeze()
         if collecting:
             gc.enable()
 

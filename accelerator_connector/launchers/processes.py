@@ -1,5 +1,6 @@
 """Ties a process's life to its parent's, and ends processes without leaving any behind."""
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -10,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
@@ -141,6 +143,11 @@ def show_stack_of(pid: int) -> None:
     time.sleep(0.2)
 
 
+def never_destroy(thing: object) -> None:
+    """In a fork. A store's destructor would abort as it waits for a thread that only the parent has."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 def flush_open_files() -> None:
     """For an exit that skips the collector: a file that was never closed would lose its last writes."""
     for thing in gc.get_objects():
@@ -149,9 +156,17 @@ def flush_open_files() -> None:
                 thing.flush()
 
 
+def keep_torchs_operators() -> None:
+    """Spare the exit the tenth of a second in which torch takes its operators off their tables, one by one."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (call := finalizer.peek()) and getattr(call[1], "__module__", None) == "torch.library":
+            finalizer.atexit = False
+
+
 def hasten_exit() -> None:
     """In an exit handler. Collecting torch's objects would take a second, and the process is about to go."""
     flush_open_files()
+    keep_torchs_operators()
     # Python empties the modules that are still referred to, which closes what the script's variables hold.
     main = sys.modules["__main__"]
     vars(main)["__itself__"] = main
@@ -162,6 +177,13 @@ def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
+
+
+def exit_without_teardown(status: int) -> NoReturn:
+    """For a process that ran none of the user's code. Taking torch apart would be a tenth of a short job."""
+    atexit._run_exitfuncs()
+    flush_output()
+    os._exit(status)
 
 
 def abandon(status: int) -> NoReturn:

@@ -19,7 +19,7 @@ from .children import Children, leave_last_words
 from .failures import Failure, say, uncaught_error
 from .job import Job
 from .preload import import_quickly
-from .processes import abandon, follow_parent, hasten_exit, print_stack_on_request, shell_status
+from .processes import abandon, follow_parent, hasten_exit, never_destroy, print_stack_on_request, shell_status
 from .rendezvous import host_store
 from .supervisor import open_main_port
 
@@ -59,6 +59,7 @@ def _read_handover() -> _Script:
 def _forget() -> None:
     global _script
     _script.writer.close()
+    never_destroy(_script.store)
     _script = _Script()
 
 

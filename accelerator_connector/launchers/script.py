@@ -18,7 +18,8 @@ from .tasks import exit_status, report, reseed
 # Such a script expects torch to read the variable as it loads.
 _SETS_UP_TORCH = re.compile(
     rb"""(environ\[|setdefault\(|putenv\(|update\(\{?)\s*["']?"""
-    rb"""(OMP_|KMP_|MKL_|OPENBLAS_|TORCH_LOGS|TORCH_CPP_|TORCHDYNAMO_|TORCHINDUCTOR_|PYTORCH_\w*ALLOC_CONF)"""
+    rb"""(OMP_|KMP_|MKL_|OPENBLAS_|TORCH_LOGS|TORCH_CPP_|TORCHDYNAMO_|TORCHINDUCTOR_|PYTORCH_\w*ALLOC_CONF"""
+    rb"""|FSSPEC_)"""
 )
 
 

@@ -46,6 +46,12 @@ def _spawn(plan: Plan, work: Callable[[Job], T]) -> list[T]:
 
 
 def _fork(plan: Plan, work: Callable[[Job], T]) -> list[T]:
+    if dist.is_initialized():
+        raise ConfigurationError(
+            "This process has a process group, from an earlier run or of its own, and a forked rank would crash on it.",
+            "Use strategy='ddp_spawn', or put the forked runs first.",
+            {"strategy": "ddp_spawn"},
+        )
     return delegate.fork(Order(plan, Call(_as_local_rank(plan, work), forked=True), "fork"))
 
 

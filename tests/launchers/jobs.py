@@ -68,12 +68,16 @@ class Started:
                 os.killpg(self.pid, signal.SIGKILL)
 
 
+def run_words(*words):
+    return [shutil.which("accelerator-connector"), "run", *words]
+
+
 def faulty_command(launcher, flags=None, devices=2, restarts=0, **scenario):
     """The words that start `faulty.py` under `launcher`."""
     flags = flags or {}
     if launcher == "run":
         layout = [f"--{name}={flags[name]}" for name in ("num_nodes", "timeout") if name in flags]
-        words = [shutil.which("accelerator-connector"), "run", f"--devices={devices}", *layout]
+        words = run_words(f"--devices={devices}", *layout)
     elif launcher == "torchrun":
         meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
         words = [shutil.which("torchrun"), f"--nproc-per-node={devices}", f"--max-restarts={restarts}", *meeting]

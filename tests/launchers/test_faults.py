@@ -10,14 +10,17 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
+from accelerator_connector import launch
+from accelerator_connector.training.callbacks import ModelCheckpoint
 from accelerator_connector.training.checkpoints.summary import summarize
 
-from ..helpers import assert_same_weights
+from ..helpers import Regression, assert_same_weights, loader, quiet_trainer, train_plainly
 from ..ports import free_port
 from .faulty import FAULT_STEP, plain_weights
-from .jobs import faulty_command, steps_of
-from .support import last_lines, promptly, since_fault, stretched
+from .jobs import faulty_command, run_words, steps_of
+from .support import last_lines, promptly, since_fault, stretched, total
 
 # The subprocess and spawn launchers import torch anew for each job.
 SUBPROCESS, SPAWN = (pytest.param(name, marks=pytest.mark.slow) for name in ("subprocess", "spawn"))
@@ -182,3 +185,64 @@ def test_only_rank_zero_saving_is_a_timed_error_that_names_the_other(start):
     job = start(faulty_command("run", {"timeout": stretched(1.5)}, fault="save_alone", rank=0))
     assert job.wait() == 1
     assert "rank 1 did not come to save_checkpoint" in last_lines(job.output, 1), job.output
+
+
+def test_only_rank_zero_logging_the_monitored_value_stalls_nobody():
+    class Lopsided(Regression):
+        def validation_step(self, batch, batch_idx):
+            if self.trainer.is_global_zero:
+                self.log("val_loss", [3.0, 1.0, 2.0][self.trainer.current_epoch])
+
+    def work():
+        saver = ModelCheckpoint(monitor="val_loss")
+        trainer = quiet_trainer(max_epochs=3, enable_checkpointing=True, callbacks=[saver], timeout=60)
+        trainer.fit(Lopsided(), loader(), loader())
+        return Path(saver.best_model_path).name, saver.best_model_score
+
+    assert launch(work, devices=2) == [("epoch=1-step=6.ckpt", 1.0)] * 2
+
+
+def test_the_users_process_group_outlives_fit():
+    def work():
+        dist.init_process_group("gloo")
+        group, model = dist.group.WORLD, Regression()
+        quiet_trainer().fit(model, loader())
+        return dist.group.WORLD is group, total(1), model.state_dict()
+
+    for same_group, ranks, weights in launch(work, devices=2):
+        assert same_group and ranks == 2
+        assert_same_weights(weights, train_plainly(Regression(), loader(batch_size=8)))
+
+
+OWN_LOOP = """
+import sys
+from accelerator_connector import Runtime
+from tests.helpers import Regression, loader
+from tests.launchers import support
+
+runtime = Runtime(accelerator="cpu", devices=2, strategy="ddp", timeout=float(sys.argv[2]))
+plain = Regression()
+model, optimizer = runtime.setup(plain, plain.configure_optimizers())
+for step, (inputs, _) in enumerate(runtime.setup_dataloaders(loader())):
+    if (step, runtime.global_rank) == (2, 1):
+        getattr(support, sys.argv[1])()
+    runtime.backward(model(inputs).sum())
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fault", "words"),
+    [
+        ("run", "explode", "rank 1 failed with ValueError"),
+        pytest.param("run", "take_a_long_nap", "rank 1 stalled", marks=pytest.mark.slow),
+        pytest.param("subprocess", "die", "rank 1 was killed by SIGKILL", marks=pytest.mark.slow),
+    ],
+)
+def test_a_hand_written_loop_is_watched_too(launcher, fault, words, start):
+    Path("loop.py").write_text(OWN_LOOP)
+    starter = run_words("--devices=2") if launcher == "run" else []
+    job = start([*starter, "loop.py", fault, stretched(2) if "stalled" in words else 600])
+    assert job.wait() > 0
+    assert words in last_lines(job.output, 1), job.output
+    job.assert_nothing_is_left()

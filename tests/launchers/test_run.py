@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import zipfile
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ..processes import python, run
+from .jobs import run_words
 from .support import last_lines
 
 # What a script can see of how it was started, and all the ways in which it may leave work for the exit.
@@ -50,10 +50,6 @@ seen["random"] = [random.random(), numpy.random.rand(), torch.rand(1).item()]
 with open(f"seen{os.environ.get('RANK', '')}", "w") as file:
     json.dump(seen, file)
 """
-
-
-def run_words(*words):
-    return [shutil.which("accelerator-connector"), "run", *words]
 
 
 @pytest.mark.parametrize(

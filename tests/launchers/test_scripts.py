@@ -32,10 +32,10 @@ if __name__ == "__main__":
 """
 
 SWEEP = """
-import torch
+import pytest
 from tests.helpers import *
 
-for devices, strategy in [(2, "ddp"), (1, "auto"), (2, "ddp_fork"), (2, "ddp")]:
+for devices, strategy in [(2, "ddp"), (1, "auto"), (2, "ddp_spawn"), (2, "ddp")]:
     model = Regression()
     trainer = quiet_trainer(strategy=strategy, devices=devices, logger=True, enable_checkpointing=True)
     trainer.fit(model, loader(batch_size=8 // devices))
@@ -43,6 +43,10 @@ for devices, strategy in [(2, "ddp"), (1, "auto"), (2, "ddp_fork"), (2, "ddp")]:
         assert_same_weights(model, train_plainly(Regression(), loader(batch_size=8)))
     [scores] = trainer.validate(model, loader())
     print("trial", round(scores["val_loss"], 4), flush=True)
+
+with pytest.raises(ValueError, match="has a process group"):
+    quiet_trainer(strategy="ddp_fork", devices=2).fit(model, loader())
+assert len(list(loader(num_workers=1))) == 6
 """
 
 

@@ -157,6 +157,10 @@ def test_our_run_replaces_the_scripts_layout_and_says_so(script):
     assert "is replaced by the launcher's" in found.summary()
 
 
+def test_our_run_says_nothing_where_it_agrees_with_the_script():
+    assert plan(our_run(2, rank=1, devices=2), devices="2", num_nodes=1).notes == ()
+
+
 def test_our_runs_devices_replace_gpus_but_not_their_kind():
     assert plan(our_run(2, rank=1, devices="1,3"), GPUS, gpus=4).device == "cuda:3"
     assert "No GPU" in refusal(our_run(2, devices=2), gpus=4).problem

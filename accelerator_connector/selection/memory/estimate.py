@@ -8,8 +8,9 @@ from ..catalog import FAMILIES, STRATEGIES
 from ..fixes import shown, with_proven_fix
 from ..flags import parse
 from ..values import whole_number
+from .holding import Holding, Setup
 from .model import Model, ModelSize, Moment, described, size_text
-from .schemes import SCHEMES, Holding, Setup
+from .schemes import SCHEMES
 from .shares import Shares
 
 LEFT_OUT = "Activations are left out, since there is no example batch."

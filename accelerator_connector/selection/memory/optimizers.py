@@ -23,14 +23,14 @@ ADAM = Cost(2, 1, 2)
 _COSTS = {
     "adam": ADAM,
     "adamw": ADAM,
-    "adadelta": Cost(2, 2, 3),
+    "adadelta": Cost(2, 2, 2),
     "adafactor": Cost(0, 2, 2),
     "adagrad": Cost(1, 2, 1),
-    "adamax": Cost(2, 1, 2),
+    "adamax": Cost(2, 1, 1),
     "asgd": Cost(1, 1, 0),
     "muon": Cost(1, 0, 2, foreach=False),
     "nadam": Cost(2, 1, 2),
-    "radam": Cost(2, 2, 3),
+    "radam": Cost(2, 1, 2),
     "rmsprop": Cost(1, 1, 1),
     "sgd": NO_COST,
     "sgd_momentum": Cost(1),
@@ -66,7 +66,8 @@ def cost_of(kind: str | None, group: Mapping[str, Any]) -> Cost:
         return Cost(state)
     # Weight decay that is added to the gradient needs a copy of it.
     decay = bool(group.get("weight_decay")) and kind not in _DECAYS_IN_PLACE and not group.get("decoupled_weight_decay")
-    return Cost(state, cost.together + decay, cost.in_turn + decay, group.get("foreach", cost.foreach))
+    together = cost.together + (decay and kind != "adam")  # Adam frees it before it borrows more
+    return Cost(state, together, cost.in_turn + decay, group.get("foreach", cost.foreach))
 
 
 def notes_on(optimizer: object) -> tuple[str, ...]:

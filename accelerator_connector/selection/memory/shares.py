@@ -22,6 +22,8 @@ class Share(NamedTuple):
     state: float = 0
     #: Bytes that the optimizer borrows during its step.
     scratch: float = 0
+    #: The same, if all of the weights were one tensor.
+    flat_scratch: float = 0
     #: Bytes of the largest gradient.
     largest: float = 0
 
@@ -55,6 +57,10 @@ class Shares:
             heapq.heapreplace(loads, (load + (weight.elements if weight.trained else 1), rank))
         return max(map(self._sum, owned), key=lambda share: share.trained_size + share.state)
 
+    def small(self, most: float) -> float:
+        """The elements in tensors of at most that many."""
+        return sum(weight.elements for weight in self._weights if weight.rows and weight.elements <= most)
+
     @cached_property
     def outside(self) -> Share:
         """The weights that belong to no block."""
@@ -72,7 +78,7 @@ class Shares:
         return Share(*map(max, zip(*map(self._sum, blocks.values()), strict=True)))
 
     def _sum(self, weights: Iterable[Weight], ranks: int = 1) -> Share:
-        elements = size = trained = trained_size = state = together = in_turn = largest = 0.0
+        elements = size = trained = trained_size = state = together = in_turn = flat = largest = 0.0
         for weight in weights:
             count = weight.elements * (-(-weight.rows // ranks) / weight.rows if weight.rows else 1 / ranks)
             held = count * ((weight.floating and self._itemsize) or weight.itemsize)
@@ -87,6 +93,8 @@ class Shares:
                 largest = max(largest, tensor)
                 if self._foreach if cost.foreach is None else cost.foreach:
                     together += held * cost.together
+                    flat += held * cost.together
                 else:
                     in_turn = max(in_turn, tensor * cost.in_turn)
-        return Share(elements, size, trained, trained_size, state, max(together, in_turn), largest)
+                    flat += held * cost.in_turn
+        return Share(elements, size, trained, trained_size, state, max(together, in_turn), flat, largest)

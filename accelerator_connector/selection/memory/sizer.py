@@ -8,8 +8,8 @@ from .. import rules
 from ..catalog import STRATEGIES
 from ..plan import Plan
 from .estimate import MemoryEstimate, estimate
+from .holding import Setup
 from .model import Model
-from .schemes import Setup
 from .shares import Shares
 from .table import LADDER
 
@@ -22,7 +22,9 @@ HEADROOM_WITHOUT_ACTIVATIONS = 0.2
 class Sizer:
     def __init__(self, plan: Plan, model: Model, limit: int | None, accumulates: bool = False) -> None:
         self.plan, self.model, self.limit = plan, model, limit
-        even = (plan.local_world_size or 0) * (plan.num_nodes or 0) == plan.world_size
+        even = (plan.local_world_size or 0) * (plan.num_nodes or 0) == plan.world_size and len(
+            set(plan.ranks_per_node or ())
+        ) <= 1
         self.setup = Setup(
             plan.family,
             plan.options,

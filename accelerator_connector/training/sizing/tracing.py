@@ -23,6 +23,8 @@ from ..randomness import Aside, HostStates
 from ..signatures import takes_positional
 
 _CONTAINERS = (list, set)
+# The real kernels leave their one number in a storage of the input's size.
+_REDUCE_IN_PLACE = (torch.ops.aten.mse_loss.default, torch.ops.aten.smooth_l1_loss.default)
 
 
 def trace(
@@ -160,12 +162,13 @@ class _Ledger(TorchDispatchMode):
         for real, fake in trained.items():
             fake.register_post_accumulate_grad_hook(partial(self._gradient_arrived, block_of.get(real, OUTSIDE)))
 
-    def add(self, tensor: Tensor) -> None:
+    def add(self, tensor: Tensor, at_least: int = 0) -> None:
         if tensor.layout == torch.strided and (storage := tensor.untyped_storage()) not in self._known:
+            size = max(storage.nbytes(), at_least)
             self._known.add(storage)
-            self._live += storage.nbytes()
+            self._live += size
             self._most = max(self._most, self._live)
-            weakref.finalize(storage, self._freed, storage.nbytes()).atexit = False
+            weakref.finalize(storage, self._freed, size).atexit = False
 
     def end_moment(self, block: int | None) -> None:
         """`block` is that of the gradient which the moment was spent on."""
@@ -194,5 +197,5 @@ class _Ledger(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         for leaf in tree_leaves(result):
             if isinstance(leaf, Tensor):
-                self.add(leaf)
+                self.add(leaf, args[0].nbytes if func in _REDUCE_IN_PLACE else 0)
         return result

@@ -4,6 +4,7 @@ from .base import ParallelStrategy, Strategy
 from .data_parallel import DataParallelStrategy, DDP2Strategy
 from .ddp import DDPSpawnStrategy, DDPStrategy
 from .deepspeed import DeepSpeedStrategy
+from .engine import Engine, Site
 from .fully_sharded import DDPFullyShardedStrategy
 from .horovod import HorovodStrategy
 from .ipu import IPUStrategy
@@ -46,6 +47,7 @@ __all__ = [
     "DataParallelStrategy",
     "DeepSpeedPlugin",
     "DeepSpeedStrategy",
+    "Engine",
     "HorovodPlugin",
     "HorovodStrategy",
     "IPUPlugin",
@@ -58,6 +60,7 @@ __all__ = [
     "SingleDeviceStrategy",
     "SingleTPUPlugin",
     "SingleTPUStrategy",
+    "Site",
     "Strategy",
     "TPUSpawnPlugin",
     "TPUSpawnStrategy",

@@ -283,7 +283,8 @@ def norm_over_shards(local_norm: Tensor, order: float, collectives: Collectives)
 
 
 def is_sharded(module: nn.Module) -> bool:
-    return any(hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_shape") for parameter in module.parameters())
+    marks = ("device_mesh", "ds_shape", "pipeline_rank")  # FSDP's, DeepSpeed's and the pipeline's
+    return any(hasattr(parameter, mark) for parameter in module.parameters() for mark in marks)
 
 
 def refuse_sharded(module: nn.Module, strategy: str) -> None:

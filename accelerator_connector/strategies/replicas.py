@@ -76,7 +76,7 @@ class _Copier:
             return [None] * len(self._devices)
         if isinstance(part, Tensor):
             if part.requires_grad:
-                return _Spread.apply(part, self._devices)  # type: ignore[no-any-return]
+                return _Spread.apply(part, self._devices)  # type: ignore[no-any-return, no-untyped-call]
             # Only the first replica's buffers are the model's own, so its statistics are the ones kept.
             frozen = isinstance(part, nn.Parameter)
             return [part, *(part.to(device, copy=not frozen) for device in self._devices[1:])]

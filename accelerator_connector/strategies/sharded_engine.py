@@ -1,5 +1,6 @@
 """FairScale's OSS and ShardedDataParallel. No other file imports FairScale."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..errors import ConfigurationError
+from .absent import absent_gradient, is_absent
 from .engine import Engine, Site, Steps, norm_over_shards
+
+_MOST_BYTES_IN_FLIGHT = 64 * 2**20
 
 
 class ShardedEngine(Engine):
@@ -93,6 +97,8 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
     gradients of different parameters.
     """
 
+    _reference_trainable_mask: list[bool]
+
     def __init__(self, steps: Steps, oss: OSS) -> None:
         # Buckets would keep a full-size gradient on every rank.
         super().__init__(
@@ -118,9 +124,8 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
 
     def _detect_train_change(self) -> bool:
         trainable = [parameter.requires_grad for parameter in self._all_params]
-        changed: bool = trainable != self._reference_trainable_mask
-        self._reference_trainable_mask = trainable
-        return changed
+        before, self._reference_trainable_mask = self._reference_trainable_mask, trainable
+        return trainable != before
 
     def _get_reduce_fn(self, index: int, param: Tensor, dst_rank: int) -> Callable[..., None]:
         self._reducers[param] = super()._get_reduce_fn(index, param, dst_rank)
@@ -129,9 +134,21 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
             if self.syncing:
                 self._arrived.add(param)
                 while self._waiting and self._waiting[-1] in self._arrived:
-                    self._reducers[self._waiting.pop()]()
+                    self._reduce(self._waiting.pop())
 
         return arrived
+
+    def _reduce(self, parameter: Tensor) -> None:
+        self._reducers[parameter]()
+        sizes, handles = self._bytes_in_flight, self._work_handles
+        sizes.append(parameter.nbytes)
+        # Another rank's gradient is freed when its reduction is seen to end, and a host runs far ahead of its GPU.
+        while len(sizes) > len(handles) or (len(sizes) > 2 and sum(sizes) > _MOST_BYTES_IN_FLIGHT):
+            if len(sizes) == len(handles):
+                oldest = handles.popleft()
+                oldest.handle.wait()
+                oldest.callback()
+            sizes.popleft()
 
     def _clear_counters(self) -> None:
         self.expect_backward()
@@ -151,12 +168,11 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
         while self._waiting:
             parameter = self._waiting.pop()
             if parameter in absent:
-                parameter.grad = torch.full_like(parameter, -0.0)
-            self._reducers[parameter]()
+                parameter.grad = absent_gradient(parameter)
+            self._reduce(parameter)
         self._consume_work_handles()
         for parameter in absent:
-            # A sum is -0 only if every term was: no rank used this parameter, so the optimizer must skip it.
-            if parameter.grad is not None and bool(((parameter.grad == 0) & parameter.grad.signbit()).all()):
+            if parameter.grad is not None and is_absent(parameter.grad):
                 parameter.grad = None
         self._reduced = True
         self._start_over()
@@ -173,6 +189,7 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
     def _start_over(self) -> None:
         self._waiting = list(self._order)
         self._arrived: set[Tensor] = set()
+        self._bytes_in_flight: deque[int] = deque()
         self._grad_to_be_reduced = [True] * len(self._trainable_params)
         self._bucket_flush_callback_set = True  # `reduce_the_rest` does the waiting
 

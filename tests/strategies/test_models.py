@@ -1,6 +1,7 @@
 """Models that are hard on DDP and Sharded: they end on plain PyTorch's weights, or are refused."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -142,6 +143,21 @@ def each_rank_holds_half_of_the_optimizer_state(strategy):
     assert model.held / (2 * sum(parameter.numel() for parameter in model.parameters())) == pytest.approx(0.5, abs=0.05)
 
 
+def few_gradients_wait_for_their_reduction(strategy):
+    from fairscale.nn.data_parallel import ShardedDataParallel
+
+    pending = []  # the reductions that are out, where none is ever seen to end, as on a GPU
+    with (
+        mock.patch("accelerator_connector.strategies.sharded_engine._MOST_BYTES_IN_FLIGHT", 0),
+        mock.patch.object(
+            ShardedDataParallel, "_try_consume_work_handle", lambda s: pending.append(len(s._work_handles))
+        ),
+    ):
+        fit(model := Deep(), strategy)
+    assert max(pending) == 3
+    assert_same_weights(model, train_plainly(Deep(), whole_batches()))
+
+
 FOR_BOTH = [
     a_second_fit_goes_on_from_the_weights,
     the_model_is_plain_again_afterwards,
@@ -157,6 +173,7 @@ CASES = {
         (unused_parameters_are_left_alone, "ddp_find_unused_parameters_true"),
         (unused_parameters_are_left_alone, "ddp_sharded"),
         (each_rank_holds_half_of_the_optimizer_state, "ddp_sharded"),
+        (few_gradients_wait_for_their_reduction, "ddp_sharded"),
         (ranks_with_different_models_are_refused, "ddp"),
     ]
 }

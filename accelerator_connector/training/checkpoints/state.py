@@ -60,7 +60,7 @@ def check_optimizer(engine: Engine, entry: Mapping[str, Any], path: object) -> N
         raise CheckpointError(f"The checkpoint {path} has the state of {entry['class']}, not of {kind}.", fix)
     there, here = [set(group["params"]) for group in entry["groups"]], [set(names) for names in engine.names.groups]
     if there != here:
-        moved = {name for old, new in zip_longest(there, here, fillvalue=set()) for name in old ^ new}
+        moved = {name for old, new in zip_longest(there, here, fillvalue=set[str]()) for name in old ^ new}
         raise CheckpointError(
             f"The optimizer in the checkpoint {path} has {len(there)} parameter group(s) and this one {len(here)}, "
             f"and they differ in {_some(sorted(moved))}.",

@@ -171,7 +171,8 @@ def _binding(options: Options) -> tuple[str, int]:
 
 def _mapped_gpus(options: Options) -> list[int]:
     """Each local task's GPU under `--gpu-bind=map_gpu:3,1*2`."""
-    option, mapped = options.get("gpu-bind"), []
+    option = options.get("gpu-bind")
+    mapped: list[int] = []
     if option and "map_gpu:" in option.value:
         for part in option.value.partition("map_gpu:")[2].split(","):
             gpu, _, times = part.partition("*")

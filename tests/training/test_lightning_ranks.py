@@ -4,9 +4,12 @@ from functools import partial
 
 import pytest
 import torch
+from lightning import Callback
 from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
+
+from accelerator_connector.errors import RankError
 
 from ..helpers import assert_same_weights, on_ranks, quiet_trainer
 from .lightning_models import lightning_trainer, whole_story
@@ -25,34 +28,21 @@ def reference():
 
 
 def boring(strategy, reference):
-    class Once(BoringModel):
-        made = None
+    ended = []
 
-        def train_dataloader(self):  # BoringModel draws its data anew on each call
-            torch.manual_seed(0)
-            BoringModel()
-            return super().train_dataloader()
-
+    class Once(Callback):
         @rank_zero_only
-        def on_train_end(self):
-            self.made = self.global_rank
+        def on_train_end(self, trainer, model):
+            ended.append(model.global_rank)
 
-    torch.manual_seed(0)
-    model = Once()
-    trainer = quiet_trainer(strategy=strategy, max_epochs=2, limit_val_batches=3)
-    trainer.fit(model)
+    trainer = quiet_trainer(
+        strategy=strategy, max_epochs=2, limit_val_batches=3, limit_test_batches=3, callbacks=Once()
+    )
+    torch.manual_seed(0)  # for the model's weights, and then its data
+    trainer.fit(model := BoringModel())
     assert (trainer.world_size, model.global_step) == (2, 64)
-    assert model.made == (0 if trainer.is_global_zero else None)
+    assert ended == ([0] if trainer.is_global_zero else [])
     assert_same_weights(model, reference[0])
-
-
-def untouched(strategy, reference):
-    torch.manual_seed(0)
-    model = BoringModel()
-    before = model.layer.weight.clone()
-    trainer = quiet_trainer(strategy=strategy, limit_train_batches=4, limit_val_batches=2, limit_test_batches=2)
-    trainer.fit(model)
-    assert not torch.equal(model.layer.weight, before)
     assert trainer.test(model) == [{}]
     assert len(trainer.predict(model)) == 64
 
@@ -62,7 +52,7 @@ def realistic(strategy, reference):
     torch.testing.assert_close(story, reference[1], atol=1e-5, rtol=0)
 
 
-CASES = {case.__name__: case for case in (boring, untouched, realistic)}
+CASES = {case.__name__: case for case in (boring, realistic)}
 
 
 def failures_under(strategies, reference):
@@ -81,9 +71,15 @@ def test_a_module_trains_unchanged(strategy, case, failures):
     assert not failures[strategy, case], failures[strategy, case]
 
 
-@pytest.mark.backend("deepspeed")
-def test_modules_train_unchanged_under_deepspeed(reference):
-    failures = "\n".join(filter(None, failures_under(["deepspeed_stage_2"], reference).values()))
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        pytest.param("deepspeed_stage_2", marks=pytest.mark.backend("deepspeed")),
+        pytest.param("horovod", marks=pytest.mark.backend("horovod")),
+    ],
+)
+def test_modules_train_unchanged_on_another_back_end(strategy, reference):
+    failures = "\n".join(filter(None, failures_under([strategy], reference).values()))
     assert not failures, failures
 
 
@@ -91,6 +87,21 @@ def test_modules_train_unchanged_under_deepspeed(reference):
 def test_forked_ranks_hand_back_the_weights_the_metrics_and_the_predictions(reference):
     story = whole_story(quiet_trainer(strategy="ddp_fork", devices=2, **SETTINGS), 4)
     torch.testing.assert_close(story, reference[1], atol=1e-5, rtol=0)
+
+
+def test_a_module_trains_unchanged_under_dp(reference):
+    story = whole_story(quiet_trainer(strategy="dp", devices=2, **SETTINGS), 8)
+    torch.testing.assert_close(story, reference[1], atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_gathering_in_a_step_that_one_rank_does_not_run_fails_with_the_reason():
+    class Gathering(BoringModel):
+        def test_step(self, batch, batch_idx):
+            self.all_gather(batch)
+
+    with pytest.raises(RankError, match="a rank that has no batch runs no step"):
+        quiet_trainer(strategy="ddp_fork", devices=2).test(Gathering(), DataLoader(RandomDataset(32, 3)))
 
 
 @pytest.mark.cuda

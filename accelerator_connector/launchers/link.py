@@ -80,7 +80,7 @@ class Link:
         self._answer = None
         self._wire.send("meet", name=name, facts=dict(facts or {}), timeout=self.timeout)
         self._wait(lambda: self._answer is not None, f"waited for it at {name}")
-        answer = self._answer or {}
+        answer: Message = self._answer or {}
         if answer["topic"] == "refused":
             raise ConfigurationError(
                 f"The job's processes disagree: {'; '.join(answer['problems'])}.",

@@ -29,8 +29,15 @@ def host_store(listener: socket.socket, timeout: float) -> dist.TCPStore:
     address, port = listener.getsockname()[:2]
     own = LOOPBACK if address in ("::", "0.0.0.0") else address
     # multi_tenant lets an `init_process_group` of the user's share the port.
-    options = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": listener.detach()}
-    return dist.TCPStore(own, port, is_master=True, timeout=timedelta(seconds=timeout), **options)
+    return dist.TCPStore(
+        own,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
 
 
 def existing_store(plan: Plan) -> tuple[Plan, dist.Store | None]:

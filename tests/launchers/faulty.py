@@ -19,9 +19,12 @@ FAULT_STEP = 3
 
 
 class Faulty(Regression):
-    def __init__(self, fault, rank):
+    def __init__(self, fault, rank, notice):
         super().__init__()
-        self.fault, self.faulty_rank = fault, rank
+        self.fault, self.faulty_rank, self.notice = fault, rank, notice
+
+    def on_fit_start(self):
+        failures.NOTICE_SECONDS = self.notice  # A spawned rank has not run `main`.
 
     def training_step(self, batch, batch_idx):
         step, rank = self.trainer.global_step, self.trainer.global_rank
@@ -66,7 +69,7 @@ def main(flags, fault=None, rank=1, before_fit=None, flags_of_rank_1=None, notic
     flags = {"max_epochs": -1, **flags, **(flags_of_rank_1 if flags_of_rank_1 and me == 1 else {})}
     if save_every:
         flags |= {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(every_n_train_steps=save_every)]}
-    trainer, model = quiet_trainer(**flags), Faulty(fault, rank)
+    trainer, model = quiet_trainer(**flags), Faulty(fault, rank, notice)
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: Path("users-handler").touch())
     torch.optim.SGD(model.parameters())  # The first optimizer loads a part of torch that sets a variable.

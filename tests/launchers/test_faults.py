@@ -74,12 +74,11 @@ def test_no_process_is_left_after(send, number, launcher, start):
 @under_each_launcher
 def test_a_stalled_rank_is_announced_and_then_named_with_its_stack(launcher, start):
     timeout = stretched(2)
-    # Spawned ranks do not run the script, so they keep the 30 s between notices.
     job = start(faulty_command(launcher, {"timeout": timeout}, fault="take_a_long_nap", notice=timeout / 2))
     assert job.wait() == 1
     assert 0.75 * timeout < since_fault() < timeout + promptly()
     assert "rank 1 stalled" in last_lines(job.output, 1) and "in take_a_long_nap" in job.output, job.output
-    assert launcher == "spawn" or "still waiting for rank 1" in job.output, job.output
+    assert "still waiting for rank 1" in job.output, job.output
     job.assert_nothing_is_left()
 
 
@@ -103,6 +102,7 @@ def test_a_node_that_never_arrives_is_named(launcher, start):
     job = start(faulty_command(launcher, flags, notice=0.4), **node(0, free_port()))
     assert job.wait() == 1
     assert re.search("(node 1|rank 2, rank 3) never arrived", last_lines(job.output, 1)), job.output
+    # Spawned ranks do not run the script, so they keep the 30 s between notices.
     assert launcher == "spawn" or "still waiting for" in job.output, job.output
     job.assert_nothing_is_left()
 

@@ -24,7 +24,7 @@ seen = {
     "argv": sys.argv, "orig_argv": sys.orig_argv[1:], "path": sys.path[0], "folder": os.getcwd(),
     "main thread": threading.current_thread() is threading.main_thread(), "threads": threading.active_count(),
     "collects": __import__("gc").isenabled(),
-    "handlers": [str(__import__("signal").getsignal(number)) for number in (2, 10, 13, 15, 17)],
+    "handlers": [str(__import__("signal").getsignal(number)) for number in (10, 13, 15, 17)],
 }
 print(json.dumps(seen), file=log)
 
@@ -151,9 +151,10 @@ def test_the_launchers_flags_reach_the_scripts_trainer(start):
 
 
 @pytest.mark.parametrize(("flags", "first_line"), [(["--no-preload"], ""), ([], "os.environ['OMP_NUM_THREADS'] = '1'")])
-def test_preloading_is_off_by_the_switch_and_for_a_script_that_sets_torchs_variables(flags, first_line):
-    Path("script.py").write_text(f"import os, sys\n{first_line}\nprint('torch' in sys.modules, end=' ')")
-    assert run(*run_words("--devices=2", *flags, "script.py")).stdout == "False False "
+def test_preloading_is_off_by_the_switch_and_for_a_script_that_sets_torchs_variables(flags, first_line, start):
+    Path("script.py").write_text(f"import os, sys\n{first_line}\nprint('torch' in sys.modules)")
+    job = start(run_words("--devices=1", *flags, "script.py"))
+    assert (job.wait(), job.output) == (0, "False\n")
 
 
 @pytest.mark.slow

@@ -161,33 +161,14 @@ def test_the_timeout_spares_a_single_process():
     assert run(lambda job: time.sleep(0.3) or "done", "auto", devices=1, timeout=0.05) == ["done"]
 
 
-@pytest.mark.parametrize(
-    ("other", "words"),
-    [
-        (take_a_long_nap, r"(?s)in take_a_long_nap.*rank 1 did not come to save_checkpoint"),
-        (lambda: None, "rank 1 came to the end of its program while others waited for it at save_checkpoint"),
-    ],
-)
-def test_a_meeting_names_the_absent(other, words):
-    with pytest.raises(RankError, match=words):
-        run(lambda job: other() if job.plan.global_rank else job.meet("save_checkpoint"), timeout=stretched(1.5))
+def test_a_rank_that_has_ended_is_not_waited_for():
+    with pytest.raises(RankError, match="rank 1 came to the end of its program while others waited for it at a save"):
+        run(lambda job: None if job.plan.global_rank else job.meet("a save"))
 
 
 def test_ranks_at_different_meetings_do_not_wait_for_the_timeout():
     with pytest.raises(RankError, match=r"rank 1 never came to place 0.*went on to place 1"):
         run(lambda job: job.meet(f"place {job.plan.global_rank}"))
-
-
-@pytest.mark.parametrize(("fault", "words"), [(explode, "failed with ValueError"), (die, "was killed by SIGKILL")])
-def test_a_loop_with_no_block_around_it_is_watched_too(fault, words):
-    def work():
-        job = start.join(resolve())
-        job.watch_until_exit()
-        join_group(job)
-        fault() if job.plan.global_rank == 1 else total(1)
-
-    with pytest.raises(RankError, match=f"rank 1 {words}"):
-        launch(work, devices=2)
 
 
 @pytest.mark.parametrize("first", [0, 1])

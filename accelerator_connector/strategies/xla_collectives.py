@@ -1,6 +1,7 @@
 """Everything that XLA's ranks exchange beside gradients. On the device, each new shape would cost a compilation."""
 
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ class HostCollectives(Collectives):
         generation = job.store.add(f"host groups made by rank {self.rank}", 1)
         store = dist.PrefixStore(f"host group {generation}", job.store)
         timeout = timedelta(seconds=job.plan.timeout + _EXTRA_SECONDS)
-        self._group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        self._group: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
         result = _on_host(tensor).clone()

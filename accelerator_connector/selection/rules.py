@@ -196,7 +196,7 @@ LAUNCHER = Table(
             ranks="to_start by_hand", starts_by="spawn"),
         Row("fork", "fork", "The strategy asks for a fork of this process for each rank, while this one waits.",
             ranks="to_start by_hand", starts_by="fork"),
-        Row("xla", "xla", "torch_xla starts a replica for each device.", ranks="to_start", starts_by="xla"),
+        Row("xla", "xla", "Each XLA device gets a fresh process of its own.", ranks="to_start", starts_by="xla"),
         Row("horovod-running", "external", "Every rank is already running, under a launcher that Horovod knows.",
             ranks="running", starts_by="horovod", started_by="horovodrun mpi"),
         Row("horovod-one-node", "external", "Every rank is already running, and on one node they meet over loopback.",

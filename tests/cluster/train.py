@@ -24,7 +24,6 @@ class Recorded(Regression):
 
     def training_step(self, batch, batch_idx):
         trainer = self.trainer
-        self.seen = {**trainer.plan.to_dict(), "host": socket.gethostname()}
         if (trainer.global_rank, trainer.global_step) == (self.failing, 1):
             Path(trainer.default_root_dir, "failed").touch()
             raise FloatingPointError("the loss is too large")
@@ -58,8 +57,10 @@ def ranks(folder="."):
     return sorted(found, key=lambda rank: rank["global_rank"])
 
 
-def assert_plain_weights(world_size, epochs=2, folder="."):
-    wanted = train_plainly(Plain(), loader(BATCH * world_size, SAMPLES), epochs)
+def assert_plain_weights(world_size, epochs=2, folder=".", fits=1):
+    wanted = Plain()
+    for _ in range(fits):
+        train_plainly(wanted, loader(BATCH * world_size, SAMPLES), epochs)
     assert_same_weights(torch.load(Path(folder, "weights.pt")), wanted)
 
 
@@ -69,6 +70,7 @@ def main():
     parser.add_argument("--devices", default="auto")
     parser.add_argument("--folder", type=Path, default=Path())
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--fits", type=int, default=1)
     parser.add_argument("--slow-at-first", action="store_true")
     parser.add_argument("--failing-rank", type=int)
     given = parser.parse_args()
@@ -78,9 +80,10 @@ def main():
     trainer = quiet_trainer(
         strategy=given.strategy, devices=given.devices, max_epochs=given.epochs, default_root_dir=given.folder
     )
-    trainer.fit(model, loader(BATCH, SAMPLES), ckpt_path="last")
-    weights = trainer.full_state_dict()
-    (given.folder / f"rank-{trainer.global_rank}.json").write_text(json.dumps(model.seen))
+    for _ in range(given.fits):
+        trainer.fit(model, loader(BATCH, SAMPLES), ckpt_path="last")
+    weights, seen = trainer.full_state_dict(), {**trainer.plan.to_dict(), "host": socket.gethostname()}
+    (given.folder / f"rank-{trainer.global_rank}.json").write_text(json.dumps(seen))
     if trainer.global_rank == 0:
         torch.save(weights, given.folder / "weights.pt")
 

@@ -7,11 +7,13 @@ import shutil
 import sys
 
 import pytest
+import torch
 
 from accelerator_connector import ConfigurationError, Machine, resolve
 from accelerator_connector.testing import check_environment
 
 from ..cluster.train import TRAIN, assert_plain_weights, ranks
+from ..helpers import Regression, assert_same_weights, loader, quiet_trainer, train_plainly
 from ..ports import free_port
 from ..processes import ROOT, python, started
 from .recordings import variables_of
@@ -80,6 +82,15 @@ def test_the_strategy_passes_the_conformance_checks(example):
     )
     distances = json.loads(python("-c", code, env=on_path(example), timeout=170).stdout.splitlines()[-1])
     assert len(distances) > 4 and max(distances.values()) <= 1e-5
+
+
+def test_the_strategy_leaves_an_unused_parameter_alone(example, use):
+    use(example)
+    model, plain = Regression(), Regression()
+    for each in (model, plain):
+        each.unused = torch.nn.Parameter(torch.ones(3))
+    quiet_trainer(strategy="flat", devices=1).fit(model, loader())
+    assert_same_weights(model, train_plainly(plain, loader()))
 
 
 def test_the_environment_passes_its_check_and_refuses_bad_variables(example, use):

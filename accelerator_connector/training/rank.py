@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..connector import following
-from ..errors import ConfigurationError
+from ..errors import ConfigurationError, RankError
 from ..launchers.job import Job
 from ..selection.plan import Plan
 from ..strategies import Strategy
@@ -52,7 +52,7 @@ class Rank:
         try:
             yield
         except (RuntimeError, MemoryError) as failure:
-            if self._fitter is not None:
+            if self._fitter is not None and not isinstance(failure, RankError):
                 self._fitter.explain(failure, self.plan)
             raise
 

@@ -10,7 +10,7 @@ from accelerator_connector import estimate_memory, launch
 from accelerator_connector.training.callbacks import Callback
 from tests.helpers import quiet_trainer
 
-from .models import MODELS
+from .models import BUILDERS
 
 
 class Case(NamedTuple):
@@ -25,7 +25,7 @@ class Case(NamedTuple):
 
 
 def predicted(case, ranks, with_batch):
-    model = MODELS[case.model]()
+    model = BUILDERS[case.model]()
     return estimate_memory(
         model,
         strategy=case.strategy,
@@ -54,7 +54,7 @@ def on_the_fullest_rank(measure, cases, ranks):
 
 def fit_two_steps(case, ranks, callback, batch=None):
     """By the second step, the optimizer has its state and the back end its buffers."""
-    model = MODELS[case.model]()
+    model = BUILDERS[case.model]()
     trainer = quiet_trainer(
         strategy=case.strategy, precision=case.precision, accumulate_grad_batches=case.accumulate, callbacks=[callback]
     )
@@ -91,11 +91,11 @@ def reachable_bytes():
 
 def _storages(tensors):
     storages = (getattr(tensor, "_local_tensor", tensor).untyped_storage() for tensor in tensors)
-    return {storage.data_ptr(): storage.nbytes() for storage in storages}
+    return {storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr()}
 
 
 def peak(case, ranks):
-    batch = MODELS[case.model]().batch(case.samples)
+    batch = BUILDERS[case.model]().batch(case.samples)
     with Tracker() as tracker:
         tracker.track_external(*batch)
         fit_two_steps(case, ranks, watcher := PeakWatcher(tracker), batch)
@@ -116,7 +116,7 @@ class PeakWatcher(Callback):
         self.tracker = tracker
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self.peak = sum(sizes["Total"] for sizes in self.tracker.get_tracker_snapshot("peak").values())
+        self.peak = self.tracker.get_tracker_snapshot("peak")[module.device]["Total"]
         if batch_idx + 1 == trainer.accumulate_grad_batches:
             gc.collect()
             self.tracker._peak_mem.clear()

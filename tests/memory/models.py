@@ -1,5 +1,7 @@
 """Three models whose memory is measured. Each `batch` is one rank's."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -60,3 +62,5 @@ class TiedTransformer(Sized):
 
 
 MODELS = {"mlp": MLP, "tied": TiedTransformer, "frozen": MostlyFrozen}
+# Larger than DeepSpeed's bucket, with tensors that its stage 3 does not keep whole.
+BUILDERS = {**MODELS, "wide": partial(MLP, width=640, depth=10)}

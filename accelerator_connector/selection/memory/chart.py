@@ -41,12 +41,13 @@ class Chart(NamedTuple):
     def of(cls, sizer: Sizer, plan: Plan | None) -> "Chart":
         """`sizer` has the job's ranks, and `plan` the strategy that it ends on, unless it was refused."""
         ranks, on_gpus = sizer.plan.world_size, sizer.plan.accelerator != "cpu"
-        names = ["ddp", *sizer.ladder(), *_DEEPSPEED] if ranks > 1 else ["single_device"]
-        found = {name: sizer.under(name) for name in (*names, *_OFFLOADING * on_gpus) if sizer.allows(name)}
+        names = ["ddp", *sizer.ladder(), *_DEEPSPEED] if ranks > 1 else []
+        names += _OFFLOADING * on_gpus
+        found = {} if sizer.planned_name in names else {sizer.planned_name: sizer.planned}
+        found.update({name: sizer.under(name) for name in names if sizer.allows(name)})
         planned = plan.memory.decision.outcome if plan and plan.memory else ""
         if plan and plan.memory:
             found[planned] = plan.memory.estimate
-        found = found or {sizer.planned_name: sizer.planned}
         bars = [Bar(name, one, _fit(sizer, one), name == planned) for name, one in found.items()]
         notes = list(sizer.planned.notes)
         if sizer.planned.activations is not None:

@@ -1,6 +1,7 @@
 """One model on one job's devices, under whichever strategy is asked about."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from ...tables import Refuse
@@ -57,20 +58,27 @@ class Sizer:
 
     def allows(self, name: str) -> bool:
         """Whether the other tables accept this strategy on the plan's devices, with its precision and batch norm."""
-        plan, family = self.plan, STRATEGIES[name].family
-        case = {
-            "asked": family,
-            "strategy": family,
-            "accelerator": plan.accelerator,
-            "span": "one_node" if plan.num_nodes == 1 else "many_nodes",
-            "precision": plan.precision,
-            "sync_batchnorm": "yes" if plan.sync_batchnorm else "no",
-        }
-        tables = (rules.STRATEGY, rules.PRECISION, rules.BATCHNORM)
-        return not any(isinstance(table.find(case).outcome, Refuse) for table in tables)
+        plan = self.plan
+        return _allowed(
+            STRATEGIES[name].family, plan.accelerator, plan.num_nodes == 1, plan.precision, plan.sync_batchnorm
+        )
 
     def ladder(self) -> list[str]:
         """The strategies that shard, least first, as far as they make sense for these ranks."""
         ranks = self.plan.world_size
         has_hybrid = 1 < (self.setup.ranks_per_node or 1) < ranks
         return [name for name in LADDER.values() if ranks > 1 and (has_hybrid or name != LADDER["hybrid_fits"])]
+
+
+@cache
+def _allowed(family: str, accelerator: str, one_node: bool, precision: str, sync_batchnorm: bool) -> bool:
+    case = {
+        "asked": family,
+        "strategy": family,
+        "accelerator": accelerator,
+        "span": "one_node" if one_node else "many_nodes",
+        "precision": precision,
+        "sync_batchnorm": "yes" if sync_batchnorm else "no",
+    }
+    tables = (rules.STRATEGY, rules.PRECISION, rules.BATCHNORM)
+    return not any(isinstance(table.find(case).outcome, Refuse) for table in tables)

@@ -3,7 +3,6 @@
 from .holding import HALF, Holding, Setup
 from .shares import Shares
 
-_SINGLE = 4
 # DeepSpeed's defaults, in elements. A user's config may change them.
 _TUNING = {
     "sub_group_size": 1e9,
@@ -46,28 +45,31 @@ def _whole_weights(shares: Shares, setup: Setup, tuning: dict[str, float], items
         part.trained_size + part.state,
         max(stepping, 0),
         setup.working_precision,
-        outside=bucket,
         inside=bucket,
+        closing=bucket + min(bucket, whole.trained * itemsize) / 2,  # Reducing a bucket copies some of it.
     )
 
 
 def _sharded_weights(shares: Shares, setup: Setup, tuning: dict[str, float], itemsize: float, bucket: float) -> Holding:
     whole, part = shares.whole, shares.evenly(setup.world_size)
-    has_masters = itemsize != _SINGLE or setup.options.get("offload_optimizer")
+    has_masters = setup.mixed or setup.options.get("offload_optimizer")
     masters = part.trained_size if has_masters else 0
     stepped_at_once = min(1, tuning["sub_group_size"] / (part.trained or 1))
     always_whole = shares.small(tuning["stage3_param_persistence_threshold"])
     # Gathered weights stay if the backward pass needs them soon enough, and the next ones are fetched ahead.
     kept = min(tuning["stage3_max_live_parameters"], tuning["stage3_max_reuse_distance"] / 2)
-    gathered = min(whole.elements - always_whole, kept + tuning["stage3_prefetch_bucket_size"] + shares.block.elements)
+    ahead = min(whole.elements - always_whole, tuning["stage3_prefetch_bucket_size"] + shares.block.elements)
+    # They arrive in one buffer, and are copied out of it.
+    gathered = min(whole.elements, always_whole + kept + ahead) + ahead
     return Holding(
         part.elements * itemsize,
         part.trained * itemsize,
         masters + part.state,
         (masters + part.flat_scratch) * stepped_at_once,
         setup.working_precision,
-        standing=bucket + always_whole * itemsize,
+        standing=bucket,
         outside=gathered * itemsize,
         inside=gathered * itemsize,
+        closing=2 * min(bucket, whole.trained * itemsize) + always_whole * itemsize,
         keeps_gradients=True,
     )

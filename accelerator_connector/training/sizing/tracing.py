@@ -15,10 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...errors import ConfigurationError
+from ...selection.machine import Machine
 from ...selection.memory.model import OUTSIDE, Moment
+from ...selection.resolver import resolve
 from ...strategies.fully_sharded.recompute import Recomputed
 from ...strategies.placement import map_tensors
-from ...strategies.precision import _AS_BUILT, _MODES
+from ...strategies.precision import Precision
 from ..randomness import Aside, HostStates
 from ..signatures import takes_positional
 
@@ -36,7 +38,7 @@ def trace(
     recomputed: Sequence[nn.Module],
 ) -> tuple[Moment, ...]:
     """The step's moments, the forward pass's first. The module and the random generators are left as they were."""
-    mode = _MODES[precision] if precision else _AS_BUILT
+    mode = Precision.of(resolve(precision=precision, env={}, machine=Machine()))
     # Fake GPU tensors would start CUDA, so until something else has, the CPU's kernels stand in.
     device = torch.device("cuda" if accelerator == "cuda" and torch.cuda.is_initialized() else "cpu")
     faker = _Faker(device)

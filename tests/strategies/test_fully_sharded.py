@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -15,6 +17,8 @@ from accelerator_connector.testing import check_checkpoints, check_training
 from accelerator_connector.training.callbacks import Callback
 
 from ..helpers import Regression, assert_same_weights, dataset, loader, on_ranks, quiet_trainer, train_plainly
+from ..ports import free_port
+from ..processes import started
 
 CASES = {}
 
@@ -85,6 +89,19 @@ def other_optimizers():
     ):
         kind = type("Other", (Choosy,), {"configure_optimizers": lambda self, make=make: make(self.parameters())})
         assert_trains_plainly(kind)
+
+
+@case
+def an_optimizer_that_cannot_step_on_shards_is_named():
+    class Dense(torch.optim.SGD):
+        def step(self, closure=None):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad.add_(torch.ones(parameter.shape))
+
+    model = Regression()
+    model.configure_optimizers = lambda: Dense(model.parameters())
+    with pytest.raises(ConfigurationError, match="Dense uses an operation that torch cannot run on sharded weights"):
+        trainer_with().fit(model, loader())
 
 
 @case
@@ -303,6 +320,30 @@ def test_conformance_with_options(devices, options):
     flags = {"strategy": DDPFullyShardedStrategy(**options), "accelerator": "cpu", "devices": devices}
     assert check_training(skip=["Runtime: sgd", "Trainer: adamw"], **flags)
     assert check_checkpoints(**flags)
+
+
+def train_on_two_nodes():
+    class Watched(Choosy):
+        def on_train_start(self):
+            self.mesh = self.rare.weight.device_mesh.mesh.tolist()
+
+    model = Watched()
+    quiet_trainer(strategy="fsdp_hybrid", accumulate_grad_batches=2, gradient_clip_val=0.5).fit(model, loader(2, 61))
+    assert model.mesh == [[0, 1], [2, 3]]
+    clip = partial(nn.utils.clip_grad_norm_, max_norm=0.5)
+    assert_same_weights(model, train_plainly(Choosy(), loader(16, 61), before_step=lambda one: clip(one.parameters())))
+
+
+@pytest.mark.slow
+def test_hybrid_shards_within_each_node():
+    job = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    places = [{"RANK": str(rank), "GROUP_RANK": str(rank // 2), "LOCAL_RANK": str(rank % 2)} for rank in range(4)]
+    script = f"from {__name__} import train_on_two_nodes; train_on_two_nodes()"
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(started(sys.executable, "-c", script, env=job | place)) for place in places]
+        for rank in ranks:
+            _, errors = rank.communicate(timeout=170)
+            assert rank.returncode == 0, errors
 
 
 @pytest.mark.slow

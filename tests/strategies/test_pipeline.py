@@ -1,11 +1,13 @@
 """The pipeline against plain PyTorch, on real ranks."""
 
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from accelerator_connector import ConfigurationError, Runtime, TrainModule
 from accelerator_connector.strategies import PipelineStrategy
@@ -92,6 +94,17 @@ def stages_pass_dicts_and_may_be_frozen_or_start_in_place():
 
 
 @case
+def stages_pass_masks_where_torch_can():
+    class Masking(nn.Module):
+        def forward(self, inputs):
+            return {"values": inputs, "gate": inputs > 0}
+
+    too_old = pytest.raises(ConfigurationError, match="cannot pass to the next")
+    with too_old if torch.__version__ < (2, 13) else nullcontext():
+        assert_trains_plainly(partial(with_layers, Masking(), Join()), {"balance": [2, 2]})
+
+
+@case
 def batch_norm_sees_each_micro_batch_once():
     def make():
         return with_layers(nn.BatchNorm1d(8), nn.Tanh(), nn.BatchNorm1d(8))
@@ -110,7 +123,8 @@ def batch_norm_sees_each_micro_batch_once():
 @case
 def inputs_stay_with_their_targets_when_ranks_augment_differently():
     def batches(rank):
-        return [(inputs + rank, targets - rank) for inputs, targets in loader()]
+        inputs, targets = dataset().tensors
+        return DataLoader(TensorDataset(inputs + rank, targets - rank), batch_size=4)
 
     model, trainer = Regression(), trainer_with()
     trainer.fit(model, batches(trainer.global_rank))
@@ -129,8 +143,9 @@ def more_shapes_than_schedules_are_kept():
 def logged_values_count_once_and_every_rank_sees_the_loss():
     class Counting(Regression):
         def training_step(self, batch, batch_idx):
-            loss = self.loss(batch)
             self.log("seen", len(batch[0]), reduce_fx="sum", on_step=False, on_epoch=True)
+            loss = self.loss(batch)
+            self.log_dict({"mean": batch[1].mean()}, on_step=False, on_epoch=True)
             return loss
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
@@ -143,6 +158,7 @@ def logged_values_count_once_and_every_rank_sees_the_loss():
     model, trainer = Counting(), trainer_with()
     trainer.fit(model, loader(6, 19), loader(4, 9))
     assert trainer.callback_metrics["seen"] == 19
+    assert trainer.callback_metrics["mean"] == pytest.approx(dataset(19).tensors[1].mean().item(), abs=1e-6)
     assert model.first_loss == pytest.approx(Regression().loss(next(iter(loader(6, 19)))).item())
     torch.testing.assert_close(model.sample, model(torch.ones(1, 6)))
     wanted = model.loss(dataset(9).tensors).item()

@@ -156,8 +156,16 @@ class FullyShardedEngine(Engine):
 
     def update_weights(self) -> None:
         self._model.reshard()  # a gathered copy would outlive the update
-        with implicit_replication() if self._model.replicated else nullcontext():
-            super().update_weights()
+        try:
+            with implicit_replication() if self._model.replicated else nullcontext():
+                super().update_weights()
+        except RuntimeError as failure:
+            if not any(sign in str(failure).lower() for sign in ("dtensor", "sharding")):
+                raise
+            raise ConfigurationError(
+                f"{type(self.optimizer).__name__} uses an operation that torch cannot run on sharded weights.",
+                "Use an optimizer such as SGD or AdamW, or strategy='ddp_sharded', which keeps each weight whole.",
+            ) from failure
 
     def share_buffers(self) -> None:
         self._order.compare()

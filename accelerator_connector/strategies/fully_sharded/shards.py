@@ -99,7 +99,7 @@ class WholeDraws(TorchDispatchMode):
     """
 
     def __init__(self, collectives: Collectives) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._collectives = collectives
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

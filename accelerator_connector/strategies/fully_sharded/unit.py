@@ -21,7 +21,7 @@ class Unit:
         self._class, self._missed = type(module), missed
         self._hooks = [module.register_forward_hook(_without_views)]
         fully_shard(module, **settings)
-        self._state = self.module._get_fsdp_state()
+        self._state = fully_shard.state(module)  # type: ignore[attr-defined]
         self._group = self._state._fsdp_param_group
         if self._group is not None:
             self._reduce = self._group.post_backward

@@ -47,6 +47,8 @@ class PipelineEngine(Engine):
         self._microbatches = options.microbatches or 4 * len(stages)
         self._least_size = 2 if any(isinstance(layer, _BatchNorm) for layer in module.modules()) else 1
         self._weighted = False
+        lent = [(vars(layer), name) for layer in module.modules() for name in ("log", "log_dict")]
+        self._logs = [(own, name, own[name]) for own, name in lent if name in own and "_running_on" in own]
         vars(self._layers)["forward"] = self._called_by_a_hook
 
     def adopt_parameters(self) -> None:
@@ -121,7 +123,8 @@ class PipelineEngine(Engine):
         count = count_microbatches(samples, self._microbatches, self._least_size)
         parts = [batch] if count == 1 else [part for _, part in split_inputs(batch, samples, count)]
         steps = [partial(self._training_step, part, *rest) for part in parts]
-        inputs = [self._input_of(step) for step in steps]
+        with self._logging_as(samples=0):  # these lines run again
+            inputs = [self._input_of(step) for step in steps]
 
         def finish(index: int, compute: Callable[[], Any]) -> Tensor:
             unanswered = [inputs[index]]
@@ -143,7 +146,24 @@ class PipelineEngine(Engine):
             totals[2] = weight is not None
             return weighed / count if weight is None else weighed
 
-        self._flow.lead(inputs, finish)
+        with self._logging_as(samples=samples // count):
+            self._flow.lead(inputs, finish)
+
+    @contextmanager
+    def _logging_as(self, samples: int) -> Iterator[None]:
+        """Makes a logged value count for its micro-batch, where the Trainer would count the whole batch."""
+
+        def resized(log: Callable[..., None], *args: Any, batch_size: Any = None, **options: Any) -> None:
+            if samples:
+                log(*args, batch_size=samples if batch_size is None else batch_size, **options)
+
+        for attributes, name, log in self._logs:
+            attributes[name] = partial(resized, log)
+        try:
+            yield
+        finally:
+            for attributes, name, log in self._logs:
+                attributes[name] = log
 
     def _training_step(self, *arguments: Any) -> Any:
         with self.site.precision.autocast(self.site.device):

@@ -96,8 +96,8 @@ class Flow:
         if self._first == self.leads:
             return inputs
         if self.leads:
-            for column in zip(*map(_tensors, inputs), strict=True):
-                dist.send(torch.stack(column).to(self._site.device).contiguous(), 0)
+            for alike in zip(*map(_tensors, inputs), strict=True):
+                dist.send(torch.stack(alike).to(self._site.device).contiguous(), 0)
             return []
         columns = [self._empty(one, count) for one in _tensors(outline)]
         for column in columns:
@@ -135,7 +135,7 @@ class Flow:
         rank, size, ticket = self._collectives.rank, self._collectives.size, torch.zeros(1, device="meta")
         taken = (ticket,) if self._first else examples(shapes.taken)
         given = examples(ticket if self.leads else shapes.given)
-        stage = PipelineStage(self._stage, rank, size, self._site.device, taken, given)
+        stage = _Greeting(self._stage, rank, size, self._site.device, taken, given)
         # With fewer micro-batches than stages there is nothing to interleave.
         kind = _SCHEDULES[self._schedule] if shapes.trains and shapes.count >= size else ScheduleGPipe
         loss = (lambda loss, ticket: loss) if shapes.trains else None
@@ -145,6 +145,15 @@ class Flow:
 
     def _empty(self, like: Tensor, count: int) -> Tensor:
         return torch.empty((count, *like.shape), dtype=like.dtype, device=self._site.device)
+
+
+class _Greeting(PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        # torch 2.9 greets a neighbour with an int64 and expects a float32, on which gloo aborts.
+        operations = super()._get_init_p2p_neighbors_ops()
+        for operation in operations:
+            operation.tensor = torch.zeros(1, device=self.device)
+        return operations
 
 
 class _Stage(nn.Module):
@@ -197,7 +206,7 @@ class _Stage(nn.Module):
 
 def _refuse_unsendable(value: Any, stage: int, trains: bool) -> None:
     whole_numbers = any(not tensor.is_floating_point() for tensor in _tensors(value))
-    if not _tensors(value) or (trains and whole_numbers and torch.__version__ < (2, 12)):
+    if not _tensors(value) or (trains and whole_numbers and torch.__version__ < "2.13"):
         raise ConfigurationError(
             f"Stage {stage} gives {_signature(value)}, which torch {torch.__version__} cannot pass to the next.",
             "Have its last layer return floating-point tensors, or choose another balance.",

@@ -38,7 +38,8 @@ class Holdings:
         self._groups = {ranks: _group(dist.group.WORLD, ranks) for ranks in self._ties}
 
     def _add(self, part: nn.Module, rank: int, recurse: bool = True) -> None:
-        for one in chain(part.modules() if recurse else [part], part.parameters(recurse), part.buffers(recurse)):
+        layers: list[nn.Module | Tensor] = [*part.modules()] if recurse else [part]
+        for one in chain(layers, part.parameters(recurse), part.buffers(recurse)):
             self.users[one] = tuple(sorted({*self.users.get(one, ()), rank}))
 
     def holds(self, part: nn.Module | Tensor) -> bool:

@@ -58,7 +58,8 @@ class BatchStep:
             hook()
 
     def _weigh(self, output: Any) -> Tensor:
-        loss, weight = (output.get("loss"), output.get("weight")) if isinstance(output, Mapping) else (output, None)
+        is_dict = type(output) is not Tensor and isinstance(output, Mapping)  # the second test alone is slow
+        loss, weight = (output.get("loss"), output.get("weight")) if is_dict else (output, None)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise ConfigurationError(f"training_step returned {_describe(loss, output)}.", _RETURN)
         if self._weighted is not (weight is not None):

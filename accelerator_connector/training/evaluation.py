@@ -45,9 +45,9 @@ class Evaluation:
             run.trainer.val_dataloaders = loaders
         parts = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
         several = isinstance(parts, (list, tuple)) and any(isinstance(part, DataLoader) for part in parts)
-        self._feeds = [run.feed(loader) for loader in (parts if several else [loaders])]
+        self.feeds = [run.feed(loader) for loader in (parts if several else [loaders])]
         amount = getattr(run.trainer, kind.limit)
-        self._limits = [batches_for(kind.limit, amount, feed.rounds) for feed in self._feeds]
+        self._limits = [batches_for(kind.limit, amount, feed.rounds) for feed in self.feeds]
         self._outputs: list[list[Any]] = []
 
     def run(self, between_batches: Callable[[], None] = lambda: None, at_most: int | None = None) -> dict[str, float]:
@@ -75,7 +75,7 @@ class Evaluation:
         return values
 
     def by_loader(self, values: dict[str, float]) -> list[dict[str, float]]:
-        suffixes = [self._suffix(index) for index in range(len(self._feeds))]
+        suffixes = [self._suffix(index) for index in range(len(self.feeds))]
         shared = {name for name in values if not any(suffix and name.endswith(suffix) for suffix in suffixes)}
         return [{n: v for n, v in values.items() if n in shared or n.endswith(suffix)} for suffix in suffixes]
 
@@ -85,15 +85,15 @@ class Evaluation:
         by_shard = dict(reversed(rank.collectives.exchange((rank.shard[0], self._outputs))))
         ordered = [
             feed.in_order([by_shard[shard][index] for shard in sorted(by_shard)])
-            for index, feed in enumerate(self._feeds)
+            for index, feed in enumerate(self.feeds)
         ]
         return ordered if len(ordered) > 1 else ordered[0]
 
     def _suffix(self, index: int) -> str:
-        return f"/dataloader_idx_{index}" if len(self._feeds) > 1 else ""
+        return f"/dataloader_idx_{index}" if len(self.feeds) > 1 else ""
 
     def _pass(self, index: int, limit: int | None, between_batches: Callable[[], None]) -> list[Any]:
-        run, word, feed = self._run, self._kind.word, self._feeds[index]
+        run, word, feed = self._run, self._kind.word, self.feeds[index]
         engine, metrics, outputs = run.engine, run.metrics, []
         place = run.hooks.placing(engine.place, run.rank.device, index)
         step = self._step(index)
@@ -130,7 +130,7 @@ class Evaluation:
         if not defined_by_user(module, name):
             return lambda batch, _: engine.call("__call__", batch)
         method = getattr(module, name)
-        wanted = 3 if len(self._feeds) > 1 else 2
+        wanted = 3 if len(self.feeds) > 1 else 2
         count = next((count for count in (wanted, 2, 3, 1) if takes_positional(method, count)), 2)
         return lambda batch, index: engine.call(name, *(batch, index, loader_index)[:count])
 

@@ -60,7 +60,7 @@ def _restoring(owners: list[nn.Module], buffers: Iterable[Tensor]) -> Iterator[N
                     tensor.copy_(before)
         for container, before_items in contents:
             container.clear()
-            (container.update if isinstance(container, (dict, set)) else container.extend)(before_items)  # type: ignore[arg-type]
+            (container.update if isinstance(container, (dict, set)) else container.extend)(before_items)
         for owner, name, value in attributes:
             vars(owner)[name] = value
 

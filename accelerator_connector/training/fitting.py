@@ -31,7 +31,8 @@ class Fit:
         self._rounds = rounds_of(self._feed, self._limit)
         trainer._rounds = math.inf if self._rounds is None else self._rounds
         self._validation = self._find_validation()
-        self._validate_every = batches_for("val_check_interval", trainer.val_check_interval, self._rounds)
+        interval = trainer.val_check_interval if self._validation else None
+        self._validate_every = batches_for("val_check_interval", interval, self._rounds)
         if refusal := self._never_validating(self._rounds):
             raise refusal
         if trainer.global_batch_size is not None:
@@ -40,7 +41,7 @@ class Fit:
             )
         self._ticks = 0
         self._validated = False
-        self.position = Position(run, self._feed)
+        self.position = Position(run, self._feed, self._validation.feeds if self._validation else [])
 
     def run(self, checkpoint: tuple[str, dict[str, Any]] | None) -> None:
         run, trainer, module = self._run, self._trainer, self._run.module
@@ -60,7 +61,8 @@ class Fit:
             randomness.diverge(run.rank.collectives, run.rank.device)
             engine.zero_grad()
             run.hooks.run("on_fit_start")
-            self._sanity_check()
+            if not checkpoint:
+                self._sanity_check()
             scope.closed = False
             run.hooks.run("on_train_start")
             while not self._is_over() and trainer.current_epoch < self._last_epoch():
@@ -85,7 +87,7 @@ class Fit:
         return None if loaders is None else Evaluation(run, kind, loaders)
 
     def _never_validating(self, rounds: int | None) -> ConfigurationError | None:
-        within_epochs = self._validation is not None and self._trainer.check_val_every_n_epoch is not None
+        within_epochs = self._trainer.check_val_every_n_epoch is not None
         if not (within_epochs and rounds and (self._validate_every or 0) > rounds):
             return None
         return ConfigurationError(
@@ -147,11 +149,15 @@ class Fit:
         """Returns whether the epoch's data ran out, rather than the steps."""
         run, trainer, position = self._run, self._trainer, self.position
         metrics, progress, step = run.metrics, run.progress, self._batch_step
+        if position.validation_is_due and self._validation:  # The checkpoint was taken just before it, or during it.
+            self._watch(self._validate_within_epoch())
+            if self._is_over():
+                return False
         place = run.hooks.placing(run.engine.place, run.rank.device)
         before, after = run.hooks.of["on_train_batch_start"], run.hooks.of["on_train_batch_end"]
         fillers = self._feed.fillers = run.engine.trains_in_lockstep or step.has_hooks
         turns = self._feed.epoch(trainer.current_epoch, window=trainer.accumulate_grad_batches, limit=self._limit)
-        turn, window_start = None, position.rounds_done
+        turn = None
         with closing(turns):
             for turn in turns:
                 opens_window, position.in_window = not position.in_window, True
@@ -168,14 +174,14 @@ class Fit:
                 output = step(batch, turn)
                 if turn.closes_window:
                     self._optimizer_step()
+                    position.validation_is_due = bool(self._validate_every) and self._completes_interval(turn.index + 1)
                     position.in_window, position.rounds_done = False, turn.index + 1
                 if after:
                     self._batch_hooks(after, for_hooks(output), batch, turn.index)
                 metrics.samples = None
                 progress.advance(turn.index + 1, output)
                 if turn.closes_window:
-                    self._after_step(window_start, turn.index + 1)
-                    window_start = turn.index + 1
+                    self._after_step()
                     if self._is_over() and turn.index + 1 != self._rounds:
                         if trainer.should_stop:
                             run.rank.job.meet("trainer.should_stop, which every rank must set in the same step")
@@ -210,21 +216,31 @@ class Fit:
         if stepped and trainer.lr_scheduler_configs:
             self._advance(self._due("step", trainer.global_step))
 
-    def _after_step(self, first_round: int, next_round: int) -> None:
-        run, trainer, every = self._run, self._trainer, self._validate_every
+    def _completes_interval(self, rounds: int) -> bool:
+        """Whether the step that ends after `rounds` of this epoch is one to validate after."""
+        position, every = self.position, self._validate_every or 1
+        before = position.rounds_before if self._trainer.check_val_every_n_epoch is None else 0
+        return (before + position.rounds_done) // every != (before + rounds) // every and self._is_validation_epoch()
+
+    def _after_step(self) -> None:
+        run, trainer = self._run, self._trainer
         if trainer.loggers and trainer.global_step % trainer.log_every_n_steps == 0:
             run.write(run.metrics.unwritten_steps(), trainer.global_step - 1)
-        validated = False
-        if every:
-            before = self.position.rounds_before if trainer.check_val_every_n_epoch is None else 0
-            if (before + first_round) // every != (before + next_round) // every and self._is_validation_epoch():
-                validated = self._validate()
-                self._agree_on_stopping()
-        for monitor in self._monitors:
-            if monitor.wants_step(trainer, validated):
-                run.metrics.reduce_step()
-                monitor.check(trainer, self._readings(validated))
+        validated = self.position.validation_is_due and self._validate_within_epoch()
+        if self._monitors:
+            self._watch(validated)
         self._stop_if_asked()
+
+    def _validate_within_epoch(self) -> bool:
+        validated = self._validate()
+        self._agree_on_stopping()
+        return validated
+
+    def _watch(self, validated: bool) -> None:
+        for monitor in self._monitors:
+            if monitor.wants_step(self._trainer, validated):
+                self._run.metrics.reduce_step()
+                monitor.check(self._trainer, self._readings(validated))
 
     def _readings(self, validated: bool) -> Readings:
         has_validation = self._validation is not None

@@ -2,10 +2,13 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -98,8 +101,8 @@ class CSVLogger(FolderLogger):
             with files.open(path, "ab") as file:
                 file.write(_csv(self._columns, [row], header=False))
             return
-        earlier = csv.DictReader(io.StringIO(files.cat_file(path).decode("utf-8-sig") if files.exists(path) else ""))
-        self._columns = list(dict.fromkeys([*(earlier.fieldnames or ()), *row]))
+        columns, earlier = _read_back(files, path) if files.exists(path) else ([], [])
+        self._columns = list(dict.fromkeys([*columns, *row]))
         _replace(files, path, _csv(self._columns, [*earlier, row], header=True))  # a new column needs a new header
 
     @property
@@ -163,6 +166,19 @@ class SilentLogger:
         if name.startswith("_"):
             raise AttributeError(name)
         return lambda *args, **kwargs: None
+
+
+def _read_back(files: Any, path: str) -> tuple[list[str], list[dict[str, Any]]]:
+    """The columns and rows of a log. One that a spreadsheet saved in another form is set aside, as it is."""
+    with suppress(UnicodeDecodeError, csv.Error):
+        reader = csv.DictReader(io.StringIO(files.cat_file(path).decode("utf-8-sig"), newline=""))
+        columns, rows = list(reader.fieldnames or ["step"]), list(reader)
+        if "step" in columns and len(set(columns)) == len(columns) and not any(None in row for row in rows):
+            return columns, rows
+    names = (f"{path.removesuffix('.csv')}-{number}.csv" for number in itertools.count(1))
+    files.mv(path, aside := next(name for name in names if not files.exists(name)))
+    warnings.warn(f"{path} was changed so that no row can be added to it. It is now {aside}.", stacklevel=1)
+    return [], []
 
 
 def _replace(files: Any, path: str, content: bytes) -> None:

@@ -19,7 +19,7 @@ def path_of(metric: nn.Module, module: nn.Module, logged_as: str) -> str:
     """Where other ranks find their own copy of `metric`, even if they never logged it."""
     for path, candidate in module.named_modules():
         if candidate is metric:
-            return path
+            return str(path)
     raise ConfigurationError(
         f"self.log({logged_as!r}, ...) got a {type(metric).__name__} that is not an attribute of the model.",
         "Make it in __init__, as in self.accuracy = Accuracy(...), or in an nn.ModuleList or nn.ModuleDict.",

@@ -54,7 +54,7 @@ class TrainModule(nn.Module):
         """`log` for each item."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_trainer": None}
+        return {**super().__getstate__(), "_trainer": None}  # type: ignore[no-untyped-call]
 
 
 class _Lent:
@@ -63,7 +63,7 @@ class _Lent:
     __slots__ = ("__call__",)
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.__call__ = function  # type: ignore[method-assign]
+        self.__call__ = function
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Lent, (_do_nothing,)

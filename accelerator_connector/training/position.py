@@ -17,13 +17,15 @@ _ENTRIES = ("model", "tied", "optimizer", "scheduler", "scaler", "loop", "run", 
 
 
 class Position:
-    def __init__(self, run: Run, feed: Feed) -> None:
-        self._run, self._feed = run, feed
+    def __init__(self, run: Run, feed: Feed, validation_feeds: list[Feed]) -> None:
+        self._run, self._feed, self._validation_feeds = run, feed, validation_feeds
         #: Gradients are being gathered, so a checkpoint goes back to the window's first batch.
         self.in_window = False
         self.rounds_done = 0
         #: The rounds of all earlier epochs.
         self.rounds_before = 0
+        #: The last step is to be followed by a validation within the epoch, and that has not finished.
+        self.validation_is_due = False
         self.epoch_is_done = False
         self.resumed_mid_epoch = False
         #: The entries as they were when the fit ended.
@@ -50,6 +52,8 @@ class Position:
             "rounds_done": 0 if self.epoch_is_done else self.rounds_done,
             "rounds_before": self.rounds_before + (self.rounds_done if self.epoch_is_done else 0),
             "data": self._feed.state(repeat_window=self.in_window),
+            "validation_data": [feed.state() for feed in self._validation_feeds],
+            "validation_is_due": self.validation_is_due,
             "ranks": {str(run.rank.plan.global_rank): mine},
             "values": dict(run.metrics.values),
         }
@@ -72,7 +76,7 @@ class Position:
         earlier = self._frozen
         self.freeze()
         yield
-        self._frozen = earlier
+        self._frozen, self.validation_is_due = earlier, False
 
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:
@@ -108,6 +112,9 @@ class Position:
             )
         loop = read_whole(tree["loop"])
         self._feed.restore(loop["data"])
+        for feed, state in zip(self._validation_feeds, loop["validation_data"], strict=False):
+            feed.restore(state, afresh=True)
+        self.validation_is_due = loop["validation_is_due"]
 
         engine.load_weights(weights)
         load_optimizer(engine, tree["optimizer"])

@@ -63,7 +63,7 @@ class Run:
         stage = self.task.stage
         for model in (self.module, self.task.datamodule):
             introduce(self.trainer, model)
-        lent = {
+        lent: dict[str, Callable[..., Any]] = {
             "log": self.metrics.log,
             "log_dict": self.metrics.log_dict,
             "print": self.trainer.print,
@@ -148,7 +148,7 @@ class Run:
         return schedulers[0] if len(schedulers) == 1 else schedulers or None
 
     def _prepare_data(self) -> None:
-        owners = [one for one in (self.task.datamodule, self.module) if defined_by_user(one, "prepare_data")]
+        owners: list[Any] = [one for one in (self.task.datamodule, self.module) if defined_by_user(one, "prepare_data")]
         for owner in owners:
             on_each_node = getattr(owner, "prepare_data_per_node", True)
             if (self.rank.plan.local_rank if on_each_node else self.rank.plan.global_rank) == 0:

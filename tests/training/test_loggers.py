@@ -57,6 +57,26 @@ def test_a_run_resumed_from_last_goes_on_in_the_same_file():
     assert (os.listdir("runs"), rows()) == (["version_0"], TWO_EPOCHS)
 
 
+def add_a_row_to(content):
+    Path("runs/version_0").mkdir(parents=True)
+    Path("runs/version_0/metrics.csv").write_bytes(content)
+    CSVLogger(version=0).log_metrics({"a": 2}, 1)
+
+
+@pytest.mark.parametrize("content", [b"\xef\xbb\xbfstep,a\r\n0,1.5\r\n\r\n", b'"step","a"\r0,1.5'])
+def test_a_log_that_was_saved_again_goes_on(content):
+    add_a_row_to(content)
+    assert rows() == [["step", "a"], ["0", "1.5"], ["1", "2"]]
+
+
+@pytest.mark.parametrize("content", [b"step;a\n0;1,5\n", b"step,a\n0,1,my note\n", "step,é\n".encode("cp1252")])
+def test_a_log_in_another_form_is_set_aside_and_training_goes_on(content):
+    with pytest.warns(UserWarning, match="metrics-1.csv"):
+        add_a_row_to(content)
+    assert rows() == [["step", "a"], ["1", "2"]]
+    assert Path("runs/version_0/metrics-1.csv").read_bytes() == content
+
+
 @pytest.mark.parametrize(
     ("name", "cell"),
     [

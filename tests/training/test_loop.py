@@ -76,6 +76,31 @@ def test_batches_are_still_counted_across_epochs_after_resuming_a_stream(every):
     assert model.validated_at == [8, 12]
 
 
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_batch_end", "on_validation_end"])
+@pytest.mark.parametrize("interval", [None, 3])
+def test_a_validation_that_a_checkpoint_cut_short_is_run_again(hook, interval):
+    class Noting(Regression):
+        def validation_step(self, batch, batch_idx):
+            scores.append((self.global_step, self.loss(batch).item()))
+
+    def save(self, trainer, *_):
+        if trainer.global_step == (interval or 6):
+            trainer.save_checkpoint("cut.ckpt")
+
+    def fit(**arguments):
+        model, order = Noting(middle=nn.Dropout), torch.Generator().manual_seed(1)
+        saver = None if arguments else type("Saver", (Callback,), {hook: save})()
+        trainer = quiet_trainer(max_epochs=2, val_check_interval=interval, num_sanity_val_steps=1, callbacks=saver)
+        trainer.fit(model, loader(shuffle=True), loader(12, shuffle=True, generator=order), **arguments)
+        return model
+
+    scores = []
+    unbroken = fit()
+    all_but_sanity, scores = scores[1:], []
+    assert_same_weights(fit(ckpt_path="cut.ckpt"), unbroken, tolerance=0)
+    assert scores == all_but_sanity
+
+
 def test_a_stream_that_ends_before_its_validation_is_warned_of():
     with pytest.warns(UserWarning, match="validation does not run"):
         quiet_trainer(val_check_interval=7).fit(Regression(), Stream(), loader())

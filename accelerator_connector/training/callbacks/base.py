@@ -72,7 +72,7 @@ class Monitor(Callback):
         raise NotImplementedError
 
     def _watched(self, values: Mapping[str, float]) -> float:
-        if self.monitor not in values:
+        if self.monitor is None or self.monitor not in values:
             raise not_logged(type(self).__name__, self.monitor, values)
         return values[self.monitor]
 

@@ -92,9 +92,9 @@ def _check_optimizer(config: UserConfig, optimizer: Optimizer) -> None:
         path = f"optimizer.params.{key}"
         used = [group.get("initial_lr" if key == "lr" else key, group.get(key)) for group in optimizer.param_groups]
         # A group of its own for weights without decay is no clash.
-        if key not in _KERNEL_CHOICES and (value := config.get(path)) is not None:
-            if not any(_is_equal(value, one) for one in used):
-                raise config.refusal(path, f"but the {name} optimizer has {key}={used[0]!r}", fix)
+        agrees = config.get(path) is None or any(_is_equal(config.get(path), one) for one in used)
+        if not agrees and key not in _KERNEL_CHOICES:
+            raise config.refusal(path, f"but the {name} optimizer has {key}={used[0]!r}", fix)
 
 
 def _algorithm(name: str) -> str:

@@ -90,7 +90,7 @@ class UserConfig:
         return None if device == "none" else device
 
     def refusal(self, path: str, why: str, fix: str) -> ConfigurationError:
-        shown = json.dumps(self.get(path), default=str)
+        shown = json.dumps(self.get(path), default=str, ensure_ascii=False)
         return ConfigurationError(f"{path} is {shown} in {self.source}, {why}.", fix)
 
     def adopt(self, stage: Any, optimizer: Any, parameters: Any, device: Any, nvme_path: Any) -> dict[str, Any]:
@@ -209,6 +209,7 @@ class UserConfig:
                 del self.values[key]
             elif key in _SECTIONS:
                 self._require_section(key)
+        self._require_section("optimizer.params")
         for path in filter(self._is_on, _NOT_RUN):
             raise self.refusal(path, "which this strategy does not run", "Leave it out.")
         for old, section in _OLD_OFFLOADS.items():

@@ -1,5 +1,6 @@
 """DeepSpeed's engine, under a loop that accumulates, clips and saves for itself."""
 
+import gc
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -139,7 +140,7 @@ class DeepSpeedEngine(Engine):
         if any(parameter.requires_grad for parameter in self._stepper.frozen):
             raise ConfigurationError(
                 "A parameter was unfrozen after set-up, and DeepSpeed has no master weights for it.",
-                "Unfreeze it first and freeze it in on_fit_start, or start a new fit, or use strategy='ddp'.",
+                "Leave it trainable until after set-up (on_fit_start) and freeze it there, or use strategy='ddp'.",
             )
         self._shares.finish_window()
         self._stepper.factor, self._stepper.limit = factor, math.inf
@@ -282,6 +283,8 @@ class DeepSpeedEngine(Engine):
         super().abandon()
         self._is_released, self._flat = True, None
         del self._engine, self._shares
+        if self.site.device.type != "cpu":
+            gc.collect()  # DeepSpeed's objects refer to each other, and hold device memory until then.
         return pieces
 
 
@@ -310,10 +313,10 @@ def _whole(piece: Piece) -> Tensor:
 def _check_trainable(optimizer: Optimizer, site: Site) -> None:
     if not any(parameter.requires_grad for group in optimizer.param_groups for parameter in group["params"]):
         raise ConfigurationError("Every parameter of the optimizer is frozen.", "Unfreeze those that should train.")
-    if site.scaler is not None and not site.loop:
-        # The rank's scaler stands for the rank here: DeepSpeed gives each engine a scale of its own.
-        if vars(site.scaler).setdefault("_deepspeed_optimizer", optimizer) is not optimizer:
-            raise ConfigurationError(
-                "With precision='16-mixed', DeepSpeed cannot train a second model: each would scale the loss its way.",
-                "Use precision='bf16-mixed', or strategy='ddp'.",
-            )
+    # A hand-written loop's models share the rank's scaler, so the first one leaves its mark there.
+    marks = {} if site.scaler is None or site.loop else vars(site.scaler)
+    if marks.setdefault("_deepspeed_optimizer", optimizer) is not optimizer:
+        raise ConfigurationError(
+            "With precision='16-mixed', DeepSpeed cannot train a second model: each would scale the loss its way.",
+            "Use precision='bf16-mixed', or strategy='ddp'.",
+        )

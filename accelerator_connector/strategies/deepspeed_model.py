@@ -22,8 +22,10 @@ from .pieces import Piece
 
 #: On a parameter that stage 3 left sharded: this rank's piece, its rank, and the number of ranks.
 _LEFT = "_piece_of_rank"
-_PUT_ON_MODULES = ("ds_", "_z3_", "_external_params", "_original_parameters", "all_parameters", "pre_bwd_fn")
-_PUT_ON_MODULES += ("post_bwd_fn", "applied_pre_backward_ref_cnt")  # type: ignore[assignment]
+_PUT_ON_MODULES = (
+    *("ds_", "_z3_", "_external_params", "_original_parameters", "all_parameters"),
+    *("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"),
+)
 _NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
@@ -43,8 +45,9 @@ def working_type(module: nn.Module, site: Site) -> torch.dtype:
     asked = site.precision.compute or site.precision.parameters
     types = {asked} if asked else {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}
     if not site.precision.scales_loss and (len(types) > 1 or types - {torch.float32, torch.bfloat16}):
+        found = " and ".join(sorted(map(str, types)))
         raise ConfigurationError(
-            f"DeepSpeed trains weights that are all float32 or all bfloat16, not {' and '.join(sorted(map(str, types)))}.",
+            f"DeepSpeed trains weights that are all float32 or all bfloat16, not {found}.",
             "Give a precision, such as precision='bf16-mixed', or use strategy='ddp'.",
         )
     return types.pop() if types else torch.float32
@@ -86,7 +89,7 @@ class WorkingCopy:
         for buffer in module.buffers():
             buffer.data = buffer.data.to(device, self._master_type(buffer))
             self._site.collectives.broadcast(buffer)
-        self._undo.enter_context(module.register_state_dict_pre_hook(_refuse_empty_state))
+        module.register_state_dict_pre_hook(_refuse_empty_state)
 
     def adapt_norms(self) -> None:
         """torch's normalisations want their input and statistics in the type of their weight."""
@@ -99,6 +102,9 @@ class WorkingCopy:
     def make_plain(self) -> None:
         """Takes off all that DeepSpeed put on, but for the parameters' values."""
         self._undo.close()
+        hooks = self._module._state_dict_pre_hooks
+        for key in [key for key, hook in hooks.items() if hook is _refuse_empty_state]:
+            del hooks[key]
         for layer, before in self._layers:
             if isinstance(layer._parameters, OrderedDict):
                 layer._parameters = dict(OrderedDict.items(layer._parameters))  # its own look-up would gather
@@ -114,9 +120,12 @@ class WorkingCopy:
 
     def leave_sharded(self, pieces: Mapping[Tensor, Piece]) -> None:
         for parameter, piece in pieces.items():
-            parameter.data = parameter.data.new_empty(0, dtype=piece.values.dtype)
+            # The shape stays, since configure_optimizers may sort parameters by it. NaN shows any other use.
+            blank = torch.nan if piece.values.is_floating_point() else 0
+            parameter.data = parameter.new_full((), blank, dtype=piece.values.dtype).expand(piece.shape)
             place = (self._site.collectives.rank, self._site.collectives.size)
             vars(parameter).update({"ds_shape": torch.Size(piece.shape), _LEFT: (piece, *place)})
+        self._module.register_state_dict_pre_hook(_refuse_empty_state)
 
     def _make_ready(self, parameter: nn.Parameter) -> None:
         collectives = self._site.collectives
@@ -174,8 +183,9 @@ def _in_type_of_weight(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, 
 
 
 def _refuse_empty_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    if not keep_vars and any(one.numel() != getattr(one, "ds_numel", one.numel()) for one in module.parameters()):
+    lacks_values = (hasattr(one, _LEFT) or one.numel() < getattr(one, "ds_numel", 0) for one in module.parameters())
+    if not keep_vars and any(lacks_values):
         raise ConfigurationError(
-            f"Under DeepSpeed's stage 3, {type(module).__name__}.state_dict() would hold empty tensors.",
+            f"Under DeepSpeed's stage 3, {type(module).__name__}.state_dict() would hold no weights.",
             "Call full_state_dict, or save a checkpoint, on every rank.",
         )

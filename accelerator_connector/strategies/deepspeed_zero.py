@@ -13,6 +13,7 @@ import torch
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
 from torch import Tensor
 
+from ..errors import ConfigurationError
 from .collectives import Collectives
 from .deepspeed_model import own_run
 
@@ -109,6 +110,11 @@ class WholeWeights(Shares):
         zero.scaled_global_norm = lambda: torch.zeros(())  # a collective a group, for clipping that we do
 
     def _on_gradient(self, parameter: Tensor, group: int) -> None:
+        if parameter in self._arrived:
+            raise ConfigurationError(
+                "A parameter got two gradients in one backward, and DeepSpeed may already have reduced the first.",
+                "Pass use_reentrant=False to activation checkpointing.",
+            )
         if self._reduces_now():
             self._arrived.add(parameter)
             while self._waiting and self._waiting[-1] in self._arrived:

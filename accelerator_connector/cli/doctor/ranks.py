@@ -66,12 +66,8 @@ class _Examination:
         self._report.add(name, self._judged(name, observe(), judge))
 
     def _judged(self, name: str, seen: T, judge: Callable[[Sequence[T]], Verdict]) -> Verdict:
-        """Through the store if there is one, since the back end's own channel is among the things in doubt."""
-        job, size = self._job, self._job.plan.world_size
-        try:
-            store = job.store
-        except RuntimeError:
-            return judge(self._connected().exchange(seen))
+        """Through the store, since the back end's own channel is among the things in doubt."""
+        job, store, size = self._job, self._job.store, self._job.plan.world_size
         store.set(f"doctor/{name}/{job.plan.global_rank}", pickle.dumps(seen))  # type: ignore[arg-type]
         job.meet(f"the {name} check")
         if job.plan.global_rank == 0:

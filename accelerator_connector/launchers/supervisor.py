@@ -203,7 +203,9 @@ class _Watch:
         while rank.listening and self._listen(0):
             pass
         complete = rank.status == 0 and ("result" in rank.said or not self._order.needs_results)
-        if not (complete or "error" in rank.said or ("stopped" in rank.said and rank.status >= 0)):
+        # SLURM answers a requeue with a SIGTERM, which finds the ranks on their way out.
+        stopped = "stopped" in rank.said and (rank.status >= 0 or rank.status == -signal.SIGTERM)
+        if not (complete or stopped or "error" in rank.said):
             self._note(Failure.of_exit(rank.number, rank.status))
 
     def _outcome(self, elsewhere: BaseException | None) -> Outcome:

@@ -1,5 +1,6 @@
 """Failures, stalls and stops among ranks that a supervisor started, or that something else did."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -274,6 +275,16 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(rank, number):
         run(partial(steps, rank=rank, do=partial(signal.raise_signal, number)), devices=3)
     assert caught.value.code == 128 + number
     assert saved_steps(3) in ({3}, {4})
+
+
+def test_a_sigterm_after_the_save_is_no_failure():
+    def work(job):
+        atexit.register(signal.raise_signal, signal.SIGTERM)
+        steps(job, do=partial(signal.raise_signal, signal.SIGUSR1))
+
+    with pytest.raises(SystemExit) as caught:
+        run(work)
+    assert caught.value.code == 128 + signal.SIGUSR1
 
 
 def test_a_signal_to_the_caller_reaches_its_ranks():

@@ -61,9 +61,10 @@ class HorovodEngine(Engine):
     _syncs = True
 
     def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
+        output = super().forward(method, *args, **kwargs)
+        if torch.is_grad_enabled():  # afterwards, since the step itself may unfreeze parameters
             self.averager.expect_backward(overlap=self._syncs)
-        return super().forward(method, *args, **kwargs)
+        return output
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -121,7 +121,7 @@ class HorovodCollectives(Collectives):
             waited = patience.seconds()
             if waited > self._timeout + _EXTRA_SECONDS:
                 raise RankError(f"Horovod timed out waiting for the other ranks (timeout={self._timeout:g} s).")
-            time.sleep(min(waited / 50, 0.01))
+            time.sleep(min(waited / 200, 0.01))
         try:
             return self.hvd.synchronize(handle)
         except self.hvd.HorovodInternalError as error:

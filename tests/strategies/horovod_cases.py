@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
-from accelerator_connector import ConfigurationError, Runtime, Trainer
+from accelerator_connector import Runtime, Trainer
 from accelerator_connector.strategies import HorovodStrategy, horovod_gradients
 from accelerator_connector.testing import check_training, trials
 
@@ -138,11 +137,17 @@ def a_layer_that_is_unfrozen_later():
 
 @case
 def precisions():
+    class Gentle(Regression):
+        """Its gradients do not overflow float16 at the first loss scale, so no step is skipped."""
+
+        def loss(self, batch):
+            return super().loss(batch) / 8
+
     kinds = {"64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}
     for precision in (*kinds, "16-mixed", "bf16-mixed"):
-        trainer = fit(model := Regression(), loader(2), precision=precision)
-        plain = train_plainly(Regression(), loader(2 * trainer.world_size)).to(kinds.get(precision, torch.float32))
-        assert_same_weights(model, plain, 1e-6 if precision == "64-true" else 2e-2 if "bf" in precision else 3e-3)
+        trainer = fit(model := Gentle(), loader(2), precision=precision)
+        plain = train_plainly(Gentle(), loader(2 * trainer.world_size)).to(kinds.get(precision, torch.float32))
+        assert_same_weights(model, plain, 1e-6 if precision == "64-true" else 8e-3 if "bf" in precision else 1e-3)
 
 
 @case
@@ -239,18 +244,6 @@ def a_step_is_one_message():
         patch.setattr(hvd, "synchronize", lambda handle: waits.append(handle) or synchronize(handle))
         fit(Counting(), loader(1), accumulate_grad_batches=2)
     assert [count - counts[2] for count in counts[2:7]] == [0, 0, 1, 1, 2]
-
-
-@case
-@in_small_groups
-def a_gradient_that_grows_on_its_way_is_refused():
-    class Reentrant(Regression):
-        def forward(self, inputs):
-            inputs = inputs.clone().requires_grad_()
-            return sum(checkpoint(self.layers, inputs, use_reentrant=True) for _ in range(2))
-
-    with pytest.raises(ConfigurationError, match="use_reentrant=False"):
-        fit(Reentrant(), loader(2))
 
 
 if __name__ == "__main__":

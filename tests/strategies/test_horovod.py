@@ -3,17 +3,18 @@
 import contextlib
 import os
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from accelerator_connector import ConfigurationError
 from accelerator_connector.errors import RankError
-from accelerator_connector.strategies import HorovodStrategy
+from accelerator_connector.strategies import HorovodStrategy, horovod_gradients
 from accelerator_connector.testing import trials
 
 from ..helpers import Regression, assert_same_weights, loader, on_ranks, quiet_trainer, train_plainly
@@ -61,19 +62,30 @@ def test_on_three_ranks(name, failures_on_three_ranks):
     assert not failures_on_three_ranks[name], failures_on_three_ranks[name]
 
 
-class Listening(Regression):
+def own_addresses():
+    """The address and port of each of this process's TCP sockets, listening or connected."""
+    found = set()
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM) as one:
+            if isinstance(one.getsockname(), tuple):
+                found.add(one.getsockname()[:2])
+    return found
+
+
+class Connected(Regression):
     def setup(self, stage):
-        sockets = psutil.Process().net_connections("tcp")
-        Path(f"listens{self.global_rank}").write_text(" ".join(s.laddr.ip for s in sockets if s.status == "LISTEN"))
+        Path(f"addresses{self.global_rank}").write_text(
+            " ".join(ip.removeprefix("::ffff:") for ip, _ in own_addresses())
+        )
 
 
 @needs_horovod
 def test_a_script_starts_its_ranks_on_loopback_and_gets_the_weights_back():
     before = dict(os.environ), signal.getsignal(signal.SIGINT)
-    trainer = fit(model := Listening(), loader(2, 23), devices=2)
+    trainer = fit(model := Connected(), loader(2, 23), devices=2)
     assert trainer.plan.launcher == "horovod"
     assert_same_weights(model, train_plainly(Regression(), loader(4, 23)))
-    assert {address for rank in range(2) for address in Path(f"listens{rank}").read_text().split()} == {"127.0.0.1"}
+    assert {address for rank in range(2) for address in Path(f"addresses{rank}").read_text().split()} == {"127.0.0.1"}
     assert (dict(os.environ), signal.getsignal(signal.SIGINT)) == before
 
     trainer.save_checkpoint("after.ckpt")
@@ -82,12 +94,28 @@ def test_a_script_starts_its_ranks_on_loopback_and_gets_the_weights_back():
 
 
 @needs_horovod
-def test_one_rank_runs_in_this_process_and_leaves_horovod_off():
+def test_one_rank_runs_in_this_process_and_leaves_horovod_off(monkeypatch):
     import horovod.torch as hvd
 
+    before, opened, init = own_addresses(), set(), hvd.init
+    monkeypatch.setattr(hvd, "init", lambda: init() or opened.update(own_addresses() - before))
     fit(model := Regression(), loader(), devices=1)
     assert_same_weights(model, train_plainly(Regression(), loader()))
+    assert {address for address, _ in opened} == {"127.0.0.1"}
     assert not hvd.is_initialized()
+    assert own_addresses() <= before
+
+
+@needs_horovod
+def test_a_gradient_that_grows_on_its_way_is_refused(monkeypatch):
+    class Reentrant(Regression):
+        def forward(self, inputs):
+            inputs = inputs.clone().requires_grad_()
+            return sum(checkpoint(self.layers, inputs, use_reentrant=True) for _ in range(2))
+
+    monkeypatch.setattr(horovod_gradients, "_GROUP_BYTES", 1)
+    with pytest.raises(ConfigurationError, match="use_reentrant=False"):
+        fit(Reentrant(), loader(), devices=1)
 
 
 class Faulty(Regression):

@@ -30,7 +30,12 @@ class AcceleratorConnector:
         batch: object = None,
         **flags: Any,
     ) -> None:
-        self._adopt(_resolve(flags, machine, Workload.given(model, optimizer, batch)))
+        resolution = _resolve(flags, machine, Workload.given(model, optimizer, batch))
+        self.plan: Plan = resolution.plan
+        self.cluster_environment: ClusterEnvironment = resolution.environment
+        self.strategy: Strategy = resolution.strategy or _build(resolution)
+        self.strategy.planned_environment = resolution.environment
+        announce(self.plan.global_rank, resolution.environment)
 
     def select_training_type_plugin(self) -> Strategy:
         return self.strategy
@@ -38,13 +43,6 @@ class AcceleratorConnector:
     def _follow(self, verdict: Verdict | None) -> None:
         """Takes over what the ranks decided once they saw the model."""
         self.plan, self.strategy = following(verdict, self.plan, self.strategy)
-
-    def _adopt(self, resolution: Resolution) -> None:
-        self.plan: Plan = resolution.plan
-        self.cluster_environment: ClusterEnvironment = resolution.environment
-        self.strategy: Strategy = resolution.strategy or _build(resolution)
-        self.strategy.planned_environment = resolution.environment
-        announce(self.plan.global_rank, resolution.environment)
 
 
 def following(verdict: Verdict | None, plan: Plan, strategy: Strategy) -> tuple[Plan, Strategy]:

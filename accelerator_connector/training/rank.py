@@ -61,7 +61,7 @@ class Rank:
         every = self.collectives.exchange(names)
         rank, other = next((rank, other) for rank, other in enumerate(every) if repr(other) != repr(every[0]))
         first = every[0].shapes
-        name = next((name for name in {**first, **other.shapes} if first.get(name) != other.shapes.get(name)), None)
+        name = next((name for name in {**first, **other.shapes} if first.get(name) != other.shapes.get(name)), "")
         difference = f"{name} is {first.get(name, 'absent')} on rank 0 and {other.shapes.get(name, 'absent')} there"
         raise ConfigurationError(
             f"Rank {rank} built another model than rank 0: "

@@ -73,8 +73,9 @@ class StatesWatcher(Callback):
 
     def on_after_backward(self, trainer, module):
         if trainer.global_step == 1:
-            trainer._runtime.barrier()  # gloo's threads let go of a collective's tensors a little after it ends
-            self.most = max(self.most, reachable_bytes())
+            # gloo's threads let go of a collective's tensors a little after it ends.
+            settled = min(trainer._runtime.barrier() or reachable_bytes() for _ in range(3))
+            self.most = max(self.most, settled)
 
 
 def reachable_bytes():
@@ -84,9 +85,10 @@ def reachable_bytes():
     tensors = [one for one in objects if issubclass(type(one), torch.Tensor)]
     tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
     buckets = [one.buffer for one in objects if type(one).__name__.startswith("IPGBucket")]
-    borrowed = [*torch.utils._pytree.tree_leaves(buckets), *(one for one in tensors if hasattr(one, "ds_tensor"))]
-    sizes = _storages(tensors)
-    return sum(sizes[address] for address in sizes.keys() - _storages(filter(torch.is_tensor, borrowed)))
+    gathered = [one for one in tensors if hasattr(one, "ds_tensor")]
+    borrowed = _storages(filter(torch.is_tensor, [*torch.utils._pytree.tree_leaves(buckets), *gathered])).keys()
+    borrowed -= _storages(one.ds_tensor for one in gathered).keys()  # On one rank, the share is the whole.
+    return sum(size for address, size in _storages(tensors).items() if address not in borrowed)
 
 
 def _storages(tensors):

@@ -1,5 +1,6 @@
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -56,7 +57,8 @@ def test_ddp_sharded_cannot_split_one_tensor():
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        *((name, {}) for name in "Adam AdamW Adadelta Adagrad Adamax ASGD NAdam RAdam RMSprop SGD".split()),
+        *((name, {}) for name in ("Adam", "AdamW", "Adamax", "NAdam", "RAdam")),
+        *((name, {}) for name in ("Adadelta", "Adagrad", "ASGD", "RMSprop", "SGD")),
         ("Adam", {"amsgrad": True, "weight_decay": 0.1}),
         ("RMSprop", {"momentum": 0.9, "centered": True}),
         ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
@@ -173,6 +175,20 @@ def test_measuring_leaves_no_trace():
     torch.testing.assert_close(model.state_dict(), before)
     model.training_step(batch)["loss"].backward()
     assert model.rnn.weight_ih_l0.grad is not None
+
+
+def test_a_weight_that_a_closure_holds_keeps_its_gradient():
+    model = nn.Linear(4, 4)
+    model.forward = partial(nn.functional.linear, weight=model.weight)
+    gradient = model.weight.grad = torch.ones(4, 4)
+    estimate_memory(model, batch=torch.ones(2, 4))
+    assert model.weight.grad is gradient
+    assert gradient.sum() == 16
+
+
+def test_a_compiled_model_is_measured_like_the_plain_one():
+    model, batch = nn.Linear(4, 4), torch.ones(2, 4)
+    assert estimate_memory(torch.compile(model), batch=batch) == estimate_memory(model, batch=batch)
 
 
 def test_a_batch_that_cannot_run_is_refused_and_the_model_stays_real():

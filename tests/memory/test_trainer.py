@@ -1,5 +1,6 @@
 """`Trainer.fit` holds the real model against a device whose memory is set low."""
 
+import sys
 import warnings
 
 import pytest
@@ -9,7 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from accelerator_connector import ConfigurationError, Machine, Runtime, estimate_memory
 from tests.helpers import assert_same_weights, on_ranks, quiet_trainer
-from tests.processes import python
+from tests.ports import free_port
+from tests.processes import python, started
 
 from .models import MLP
 
@@ -145,6 +147,26 @@ if __name__ == "__main__":
     result = python(script)
     assert result.stdout == f"ddp_fully_sharded DDPFullyShardedStrategy {'spawn' if interactive else 'subprocess'}\n"
     assert result.stderr.count("The parameters must be shared out too") == 1
+
+
+@pytest.mark.slow
+def test_two_nodes_of_two_ranks_shard_within_each_node(tmp_path):
+    (script := tmp_path / "train.py").write_text("""
+from tests.memory.test_trainer import *
+
+if __name__ == "__main__":
+    # While gradients accumulate, ddp_sharded on all four ranks holds more than a node's two do.
+    machine = just_enough_for("fsdp", ranks=2)
+    model, trainer = Watched(), quiet_trainer(devices=2, num_nodes=2, machine=machine, accumulate_grad_batches=2)
+    trainer.fit(model, loader(1))
+    assert_same_weights(model, trained_plainly())
+    trainer.print(model.ran_as, trainer.plan.options)
+""")
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with started(sys.executable, script, env={**meeting, "NODE_RANK": "1"}) as second:
+        first = python(script, env={**meeting, "NODE_RANK": "0"}, timeout=170)
+        assert second.wait(60) == 0
+    assert first.stdout == "ddp_fully_sharded {'hybrid': True}\n"
 
 
 def test_the_warning_comes_before_anything_is_allocated():

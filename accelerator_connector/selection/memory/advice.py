@@ -58,11 +58,12 @@ def remedies(sizer: Sizer, failing: str, budget: float, promise: str = "fit") ->
     if can_shard and sizer.planned.activations is not None:
         found = sizer.under(_FULLY_SHARDED, options={"activation_checkpointing": True})
         ways += [f"{_CHECKPOINTING} ({size_text(found.peak)})"] if found.peak <= budget else []
-    alone = f"Neither more devices, offload nor activation checkpointing would {promise} by itself."
+    alone = f"Neither more devices, offload nor activation checkpointing would {promise} by itself"
+    first = f"What would {promise}: {'; '.join(ways)}" if ways else f"{alone}; try larger devices or half precision"
     last = "A smaller batch or activation checkpointing saves activations"
     if sizer.planned.activations is not None:
         last = f"A smaller batch saves activations, which take {size_text(sizer.planned.activations)}"
-    return f"{f'What would {promise}: ' + '; '.join(ways) + '.' if ways else alone} {last}.", guesses
+    return f"{first}. {last}.", guesses
 
 
 def _needs(sizer: Sizer, name: str, found: MemoryEstimate) -> str:

@@ -67,7 +67,7 @@ class Fitter:
         if isinstance(failure, MemoryError) or any(sign in message.lower() for sign in _OUT_OF_MEMORY):
             sizer = Sizer(plan, self._model(None), self._limit, self._accumulates)
             # On the same line, since the report of a failed job ends with its error's first.
-            failure.args = (f"{message.rstrip()} {after_running_out(sizer)}".lstrip(),)
+            failure.args = (f"{message.rstrip().rstrip('.') or 'Out of memory'}. {after_running_out(sizer)}",)
 
     def _judge(self, even: bool) -> Verdict | None:
         trains = self._optimizer is not None

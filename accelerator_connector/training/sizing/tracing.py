@@ -3,6 +3,7 @@
 import inspect
 import warnings
 import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,9 @@ from ..randomness import Aside, HostStates
 from ..signatures import takes_positional
 
 _CONTAINERS = (list, set)
+_MAPPINGS = (dict, OrderedDict, defaultdict)
+# How far into a layer's attributes containers are copied. One may hold itself.
+_DEEPEST = 3
 # The real kernels leave their one number in a storage of the input's size.
 _REDUCE_IN_PLACE = (torch.ops.aten.mse_loss.default, torch.ops.aten.smooth_l1_loss.default)
 
@@ -46,7 +50,11 @@ def trace(
     try:
         with Aside(HostStates.now()), warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
             warnings.simplefilter("ignore")
-            with faker.standing_in(module, mode.parameters) as fakes, faker.mode:
+            with (
+                torch.compiler.set_stance("force_eager"),
+                faker.standing_in(module, mode.parameters) as fakes,
+                faker.mode,
+            ):
                 for block in recomputed:
                     Recomputed(block)
                 ledger.watch(fakes, block_of)
@@ -113,16 +121,19 @@ class _Faker:
                 if value not in fakes:
                     fakes[value] = self.like(value, dtype)
                 return fakes[value]
-            if isinstance(value, dict) and depth < 3:
+            if type(value) in _MAPPINGS and depth < _DEEPEST:
                 copied = value.copy()
                 copied.update({key: twin(item, depth + 1) for key, item in value.items()})
                 return copied
-            if type(value) in _CONTAINERS and depth < 3:
+            if type(value) in _CONTAINERS and depth < _DEEPEST:
                 return type(value)(twin(item, depth + 1) for item in value)
             return value
 
         kept = [(layer, dict(vars(layer))) for layer in module.modules()]
+        # A closure or a scripted layer still reaches the real weights, and would give them fake gradients.
+        gradients = {weight: weight.grad for weight in module.parameters()}
         try:
+            module.zero_grad()
             for layer, attributes in kept:
                 vars(layer).update({name: twin(value) for name, value in attributes.items()})
                 # What a Trainer has lent the model would record fake values.
@@ -136,6 +147,8 @@ class _Faker:
             for layer, attributes in kept:
                 vars(layer).clear()
                 vars(layer).update(attributes)
+            for weight, gradient in gradients.items():
+                weight.grad = gradient
 
 
 def _is_method(layer: nn.Module, name: str) -> bool:
@@ -150,7 +163,7 @@ class _Ledger(TorchDispatchMode):
     """Counts each storage that an operation makes until it is freed, or has become a parameter's gradient."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.moments: list[Moment] = []
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._live = self._most = self._arrived = self._in_no_block = self._in_block = 0
@@ -177,7 +190,9 @@ class _Ledger(TorchDispatchMode):
         if block != self._block:
             self._block, self._in_block = OUTSIDE if block is None else block, 0
         waiting = self._in_no_block + self._in_block
-        self.moments.append(Moment(self._most, self._arrived / self._trained, waiting, self._block != OUTSIDE))
+        # The way to the first gradient starts at the loss, and is fullest there.
+        in_a_block = self._block != OUTSIDE and self._arrived > 0
+        self.moments.append(Moment(self._most, self._arrived / self._trained, waiting, in_a_block))
         self._most = self._live
 
     def _gradient_arrived(self, block: int, parameter: Tensor) -> None:

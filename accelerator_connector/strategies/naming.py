@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -65,7 +66,10 @@ def repoint(optimizer: Optimizer, module: nn.Module, names: Names) -> None:
     for group, members in zip(optimizer.param_groups, names.groups, strict=True):
         for old, name in zip(group["params"], members, strict=True):
             if old in optimizer.state:
-                optimizer.state[live[name]] = optimizer.state.pop(old)
+                state = optimizer.state[live[name]] = optimizer.state.pop(old)
+                for key, value in state.items():
+                    if isinstance(value, Tensor) and value.is_meta:  # Adagrad makes its state when it is built
+                        state[key] = torch.full_like(live[name], group.get("initial_accumulator_value", 0))
         group["params"] = [live[name] for name in members]
 
 

@@ -117,6 +117,14 @@ def a_model_built_on_the_meta_device_gets_its_seeded_values(strategy):
     assert_same_weights(model, train_plainly(Regression(), whole_batches()))
 
 
+def optimizer_state_that_was_made_on_the_meta_device_gets_its_values(strategy):
+    model, plain = BuiltLate(), Regression()
+    for one in (model, plain):
+        one.configure_optimizers = lambda one=one: torch.optim.Adagrad(one.parameters(), initial_accumulator_value=0.5)
+    if weights := fit(model, strategy).full_state_dict():
+        assert_same_weights(weights, train_plainly(plain, loader() if strategy == "pipeline" else whole_batches()))
+
+
 def ranks_with_different_models_are_refused(strategy):
     trainer, model = quiet_trainer(strategy=strategy), Regression()
     model.extra = nn.Linear(1, 1 + trainer.global_rank)
@@ -173,6 +181,10 @@ CASES = {
         (unused_parameters_are_left_alone, "ddp_find_unused_parameters_true"),
         (unused_parameters_are_left_alone, "ddp_sharded"),
         (each_rank_holds_half_of_the_optimizer_state, "ddp_sharded"),
+        *(
+            (optimizer_state_that_was_made_on_the_meta_device_gets_its_values, one)
+            for one in ("ddp_sharded", "fsdp", "pipeline")
+        ),
         (few_gradients_wait_for_their_reduction, "ddp_sharded"),
         (ranks_with_different_models_are_refused, "ddp"),
     ]

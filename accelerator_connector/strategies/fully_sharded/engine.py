@@ -61,14 +61,11 @@ class FullyShardedEngine(Engine):
             return
         repoint(self.optimizer, self.module, self.names)
         if state := self.optimizer.state:
-            for group in self.optimizer.param_groups:
-                for live in filter(state.__contains__, group["params"]):
-                    state[live] = map_leaves(state[live], Tensor, partial(self._state_like, live, group))
+            for live in state:
+                state[live] = map_leaves(state[live], Tensor, partial(self._state_like, live))
             self.optimizer.load_state_dict(self.optimizer.state_dict())
 
-    def _state_like(self, live: Tensor, group: dict[str, Any], value: Tensor) -> Tensor:
-        if value.is_meta:  # Adagrad makes its state when it is built
-            return torch.full_like(live, group.get("initial_accumulator_value", 0))
+    def _state_like(self, live: Tensor, value: Tensor) -> Tensor:
         value = shards.whole(value, self.site.collectives)
         return self.read_like(live, Stored(tuple(value.shape), value.dtype, shards.reader(value)))
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -19,6 +20,8 @@ BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_ac
 
 _LARGEST_FILE = 256 * 1024
 _WORDS = {"auto": AUTO, "true": True, "false": False}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_NAMES = ("path", "name", "file", "project", "group", "team", "key", "workspace")
 _SECTIONS = {ZERO, "fp16", "bf16", "optimizer", "scheduler", "data_types"}
 _KNOWN = {
     *_SECTIONS,
@@ -188,12 +191,14 @@ class UserConfig:
                 found[key] = value
         return found
 
-    def _tidy(self, value: Any) -> Any:
+    def _tidy(self, value: Any, key: str = "") -> Any:
         if isinstance(value, Mapping):
-            return {key: self._tidy(item) for key, item in self._without_repeats(value.items()).items()}
+            return {name: self._tidy(item, name) for name, item in self._without_repeats(value.items()).items()}
         if isinstance(value, (list, tuple)):
             return [self._tidy(item) for item in value]
-        if isinstance(value, str):
+        if isinstance(value, str) and not key.endswith(_NAMES):
+            if _NUMBER.fullmatch(value.strip()):
+                return json.loads(value.strip())
             # To Hjson, Python's `True,` is text.
             return _WORDS.get(value.strip(" \t,").lower(), value)
         return os.fspath(value) if isinstance(value, os.PathLike) else value

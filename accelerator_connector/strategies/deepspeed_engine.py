@@ -149,7 +149,7 @@ class DeepSpeedEngine(Engine):
         return self._shares.gradients()
 
     def gradient_norm(self, order: float) -> Tensor:
-        factor, limit = self._stepper.factor / self._engine.optimizer.loss_scale, self._stepper.limit
+        factor, limit = self._stepper.factor / float(self._engine.optimizer.loss_scale), self._stepper.limit
         parts = [part for part in self.gradients() if part.numel()]
         if limit != math.inf:
             parts, factor = [(part.float() * factor).clamp_(-limit, limit) for part in parts], 1.0

@@ -43,7 +43,7 @@ class FlatOptimizer(Optimizer):
         self.factor, self.limit = 1.0, math.inf
         self._stateless = set(self._name_of)
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         """DeepSpeed calls this once for each master, with only that one in the groups."""
         groups = [group for group in self.param_groups if group["params"]]
         master = groups[0]["params"][0]

@@ -79,7 +79,7 @@ def full_config(
         },
         "bf16": {"check_grad_overflow": False},
     }
-    fixed = {
+    fixed: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": site.loop.get("batch_size") or 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,

@@ -58,6 +58,11 @@ def test_case_spaces_comment_keys_and_disabled_features_do_not_matter():
     assert DeepSpeedStrategy(config=typed).options == OPTIONS
 
 
+def test_numbers_as_text_are_numbers_but_names_stay_text():
+    typed = {"steps_per_print": " 10", "gradient_clipping": "1e-1", "tensorboard": {"job_name": "2024"}}
+    assert UserConfig.read(typed).values == {**typed, "steps_per_print": 10, "gradient_clipping": 0.1}
+
+
 def test_the_users_dict_is_left_alone():
     given = {"zero_optimization": {"cpu_offload": True}}
     assert DeepSpeedStrategy(stage="1", config=given).options["offload_optimizer"] is True

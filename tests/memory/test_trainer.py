@@ -179,6 +179,13 @@ def test_the_warning_comes_before_anything_is_allocated():
     assert all(weight.is_meta for weight in model.parameters())
 
 
+def test_a_hand_written_loop_is_warned_and_goes_on():
+    model, runtime = Watched(), Runtime(accelerator="cpu", machine=Machine(device_memory="30kB"))
+    with pytest.warns(UserWarning, match="more than the device's 30 kB"):
+        runtime.setup(model, model.configure_optimizers())
+    assert runtime.plan.strategy == "single_device"
+
+
 class Greedy(Watched):
     def training_step(self, batch, batch_idx):
         return torch.empty(2**58, device=self.device).sum()

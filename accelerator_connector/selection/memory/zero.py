@@ -36,7 +36,8 @@ def deepspeed(shares: Shares, setup: Setup) -> Holding:
 
 def _whole_weights(shares: Shares, setup: Setup, tuning: dict[str, float], itemsize: float, bucket: float) -> Holding:
     whole, part = shares.whole, shares.evenly(setup.world_size)
-    gradients = (whole if setup.options.get("stage", 2) == 1 else part).trained * itemsize
+    reduces_last = setup.options.get("stage", 2) == 1
+    gradients = (whole if reduces_last else part).trained * itemsize
     # The optimizer steps one flat tensor of master weights, whose gradient has replaced all others by then.
     stepping = part.trained_size + max(part.flat_scratch, part.trained * itemsize) - gradients
     return Holding(
@@ -45,6 +46,7 @@ def _whole_weights(shares: Shares, setup: Setup, tuning: dict[str, float], items
         part.trained_size + part.state,
         max(stepping, 0),
         setup.working_precision,
+        outside=bucket * (reduces_last and setup.accumulates),  # Only reducing frees it.
         inside=bucket,
         closing=bucket + min(bucket, whole.trained * itemsize) / 2,  # Reducing a bucket copies some of it.
     )

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from accelerator_connector import Runtime, Trainer
-from accelerator_connector.strategies import HorovodStrategy, horovod_gradients
+from accelerator_connector.strategies import HorovodStrategy
+from accelerator_connector.strategies.horovod import gradients as horovod_gradients
 from accelerator_connector.testing import check_training, trials
 
 from ..helpers import QUIET, Regression, assert_same_weights, dataset, loader, train_plainly

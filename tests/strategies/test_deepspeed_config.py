@@ -10,8 +10,8 @@ import torch
 
 from accelerator_connector import ConfigurationError, Machine, resolve
 from accelerator_connector.strategies import DeepSpeedStrategy
-from accelerator_connector.strategies.deepspeed_clashes import check_loop, check_precision
-from accelerator_connector.strategies.deepspeed_config import UserConfig
+from accelerator_connector.strategies.deepspeed.clashes import check_loop, check_precision
+from accelerator_connector.strategies.deepspeed.config import UserConfig
 from tests.helpers import Regression, loader, quiet_trainer
 from tests.processes import python
 

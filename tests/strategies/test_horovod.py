@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from accelerator_connector import ConfigurationError
 from accelerator_connector.errors import RankError
-from accelerator_connector.strategies import HorovodStrategy, horovod_gradients
+from accelerator_connector.strategies import HorovodStrategy
+from accelerator_connector.strategies.horovod import gradients as horovod_gradients
 from accelerator_connector.testing import trials
 
 from ..helpers import Regression, assert_same_weights, loader, on_ranks, quiet_trainer, train_plainly

@@ -156,7 +156,7 @@ def few_gradients_wait_for_their_reduction(strategy):
 
     pending = []  # the reductions that are out, where none is ever seen to end, as on a GPU
     with (
-        mock.patch("accelerator_connector.strategies.sharded_engine._MOST_BYTES_IN_FLIGHT", 0),
+        mock.patch("accelerator_connector.strategies.sharded.engine._MOST_BYTES_IN_FLIGHT", 0),
         mock.patch.object(
             ShardedDataParallel, "_try_consume_work_handle", lambda s: pending.append(len(s._work_handles))
         ),

@@ -14,7 +14,7 @@ from accelerator_connector.launchers.job import Job
 from accelerator_connector.strategies import TPUSpawnStrategy
 from accelerator_connector.strategies.engine import Site
 from accelerator_connector.strategies.precision import Precision
-from accelerator_connector.strategies.xla_collectives import HostCollectives
+from accelerator_connector.strategies.xla.collectives import HostCollectives
 from tests.helpers import Regression, assert_same_weights, loader, train_plainly
 from tests.processes import python
 
@@ -29,7 +29,7 @@ def train_replica(rank, model, batches, store, average):
     import torch_xla
     from torch_xla.debug import metrics
 
-    from accelerator_connector.strategies.xla_engine import XLAEngine
+    from accelerator_connector.strategies.xla.engine import XLAEngine
 
     plan = resolve(strategy="xla").for_local_rank(rank)
     collectives = HostCollectives(Job(plan, store))
@@ -61,7 +61,7 @@ def train_two_replicas_in_threads():
     import torch_xla
     from torch_xla.core import xla_model
 
-    from accelerator_connector.strategies import xla_engine
+    from accelerator_connector.strategies.xla import engine as xla_engine
 
     xla_model.set_replication(torch_xla.device(), xla_model.get_xla_supported_devices())
     both, one_at_a_time = threading.Barrier(2, timeout=120), threading.Lock()

@@ -17,11 +17,11 @@ from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from deepspeed.utils import groups, logger
 from torch import nn
 
-from ..errors import ConfigurationError
-from ..launchers.variables import setting
-from .deepspeed_config import AUTO, BATCH_KEYS, OFFLOADS, ZERO, UserConfig
-from .engine import Site
-from .precision import LossScaler
+from ...errors import ConfigurationError
+from ...launchers.variables import setting
+from ..engine import Site
+from ..precision import LossScaler
+from .config import AUTO, BATCH_KEYS, OFFLOADS, ZERO, UserConfig
 
 _CHECKED_AGAINST_THE_LOOP = ("optimizer", "scheduler", *BATCH_KEYS)
 # DeepSpeed's own bucket takes 2 GB, whatever the model's size.

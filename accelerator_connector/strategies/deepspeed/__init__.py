@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..environments import ClusterEnvironment
-from ..launchers.variables import setting
-from ..selection.plan import Plan
-from .base import ParallelStrategy
-from .deepspeed_clashes import check_loop, check_precision
-from .deepspeed_config import UserConfig
-from .engine import Engine, Site
+from ...environments import ClusterEnvironment
+from ...launchers.variables import setting
+from ...selection.plan import Plan
+from ..base import ParallelStrategy
+from ..engine import Engine, Site
+from .clashes import check_loop, check_precision
+from .config import UserConfig
 
 
 class DeepSpeedStrategy(ParallelStrategy):
@@ -58,6 +58,6 @@ class DeepSpeedStrategy(ParallelStrategy):
             return engine
         # DeepSpeed picks its kind of device once, as it loads.
         with setting({"DS_ACCELERATOR": site.device.type}):
-            from .deepspeed_engine import DeepSpeedEngine
+            from .engine import DeepSpeedEngine
 
         return DeepSpeedEngine(module, optimizer, site, self._config)

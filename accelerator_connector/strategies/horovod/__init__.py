@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..environments import ClusterEnvironment
-from ..errors import ConfigurationError
-from ..launchers.job import Job
-from .base import ParallelStrategy
-from .collectives import Collectives
-from .engine import Engine, Site
-from .horovod_collectives import INSTALL, HorovodCollectives
-from .horovod_gradients import Averager
+from ...environments import ClusterEnvironment
+from ...errors import ConfigurationError
+from ...launchers.job import Job
+from ..base import ParallelStrategy
+from ..collectives import Collectives
+from ..engine import Engine, Site
+from .collectives import INSTALL, HorovodCollectives
+from .gradients import Averager
 
 
 class HorovodStrategy(ParallelStrategy):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..errors import CheckpointError
-from .deepspeed_zero import Run, Shares
-from .naming import Names
-from .pieces import Piece, Stored, map_leaves, read_whole
+from ...errors import CheckpointError
+from ..naming import Names
+from ..pieces import Piece, Stored, map_leaves, read_whole
+from .zero import Run, Shares
 
 # One number a parameter in torch's optimizers. Beside a parameter of one element, no shape would tell.
 _COUNTERS = ("step", "mu_product", "eta", "mu")

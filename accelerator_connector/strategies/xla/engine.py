@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch_xla.core import xla_model
 
-from ..errors import ConfigurationError
-from .collectives import Collectives
-from .engine import Engine, Site, refuse_sharded
-from .meta import materialize
-from .naming import named_parameters
-from .pieces import Piece
+from ...errors import ConfigurationError
+from ..collectives import Collectives
+from ..engine import Engine, Site, refuse_sharded
+from ..meta import materialize
+from ..naming import named_parameters
+from ..pieces import Piece
 
 Average = Callable[[list[Tensor], Collectives], list[Tensor]]
 

@@ -5,8 +5,8 @@ from typing import ClassVar
 from torch import nn
 from torch.optim import Optimizer
 
-from .base import ParallelStrategy
-from .engine import Engine, Site
+from ..base import ParallelStrategy
+from ..engine import Engine, Site
 
 
 class DDPShardedStrategy(ParallelStrategy):
@@ -19,7 +19,7 @@ class DDPShardedStrategy(ParallelStrategy):
             engine = Engine(module, None, site)
             engine.place_module()
             return engine
-        from .sharded_engine import ShardedEngine
+        from .engine import ShardedEngine
 
         return ShardedEngine(module, optimizer, site)
 

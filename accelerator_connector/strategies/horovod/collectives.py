@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import ConfigurationError, RankError
-from ..launchers.horovod import own_rendezvous, timeout_variables, under_horovodrun
-from ..launchers.job import Job
-from ..launchers.patience import Patience
-from ..launchers.variables import setting
-from .collectives import Collectives, Reduction
+from ...errors import ConfigurationError, RankError
+from ...launchers.horovod import own_rendezvous, timeout_variables, under_horovodrun
+from ...launchers.job import Job
+from ...launchers.patience import Patience
+from ...launchers.variables import setting
+from ..collectives import Collectives, Reduction
 
 INSTALL = "Build it against the installed torch: scripts/build-horovod.sh python, from accelerator-connector's source."
 # Horovod reduces none of these types.

@@ -11,9 +11,9 @@ from fairscale.optim import OSS
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..errors import ConfigurationError
-from .absent import absent_gradient, is_absent
-from .engine import Engine, Site, Steps, norm_over_shards
+from ...errors import ConfigurationError
+from ..absent import absent_gradient, is_absent
+from ..engine import Engine, Site, Steps, norm_over_shards
 
 _MOST_BYTES_IN_FLIGHT = 64 * 2**20
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import ConfigurationError
-from .chunks import join_outputs
-from .ipu_optimizer import DeviceOptimizer
-from .placement import map_tensors
+from ...errors import ConfigurationError
+from ..chunks import join_outputs
+from ..placement import map_tensors
+from .optimizer import DeviceOptimizer
 
 TRAINING_STEP = "training_step"
 # Stands for each tensor in a tree whose values come later.

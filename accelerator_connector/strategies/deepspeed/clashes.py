@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ..errors import ConfigurationError
-from ..selection.plan import Plan
-from .deepspeed_config import AUTO, UserConfig
-from .engine import Site
+from ...errors import ConfigurationError
+from ...selection.plan import Plan
+from ..engine import Site
+from .config import AUTO, UserConfig
 
 _OR_AUTO = 'or write "auto" in the config.'
 _HALF_PRECISIONS = {"fp16": ("16-mixed",), "bf16": ("bf16-mixed", "bf16-true")}

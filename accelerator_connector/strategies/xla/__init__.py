@@ -6,14 +6,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..environments import ClusterEnvironment
-from ..launchers import xla
-from ..launchers.job import Job
-from ..selection.plan import Plan
-from .base import ParallelStrategy, Strategy
-from .collectives import Alone, Collectives
-from .engine import Engine, Site
-from .xla_collectives import HostCollectives
+from ...environments import ClusterEnvironment
+from ...launchers import xla
+from ...launchers.job import Job
+from ...selection.plan import Plan
+from ..base import ParallelStrategy, Strategy
+from ..collectives import Alone, Collectives
+from ..engine import Engine, Site
+from .collectives import HostCollectives
 
 
 class _OnXLA(Strategy):
@@ -34,10 +34,10 @@ class _OnXLA(Strategy):
         return HostCollectives(job) if job.plan.world_size > 1 else Alone()
 
     def setup(self, module: nn.Module, optimizer: Optimizer | None, site: Site) -> Engine:
-        from . import xla_engine
+        from .engine import XLAEngine, average_on_devices, average_on_host
 
-        average = xla_engine.average_on_host if xla.devices_are_cpus() else xla_engine.average_on_devices
-        engine = xla_engine.XLAEngine(module, optimizer, site, average, self.options)
+        average = average_on_host if xla.devices_are_cpus() else average_on_devices
+        engine = XLAEngine(module, optimizer, site, average, self.options)
         engine.place_module()
         return engine
 

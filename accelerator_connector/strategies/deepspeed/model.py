@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from ..errors import ConfigurationError
-from .collectives import Collectives
-from .engine import Site
-from .gather import gather
-from .meta import materialize_in_turn
-from .naming import named_parameters
-from .pieces import Piece
+from ...errors import ConfigurationError
+from ..collectives import Collectives
+from ..engine import Site
+from ..gather import gather
+from ..meta import materialize_in_turn
+from ..naming import named_parameters
+from ..pieces import Piece
 
 #: On a parameter that stage 3 left sharded: this rank's piece, its rank, and the number of ranks.
 _LEFT = "_piece_of_rank"

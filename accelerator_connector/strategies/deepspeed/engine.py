@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..errors import ConfigurationError
-from ..launchers.variables import setting
-from .deepspeed_config import OFFLOADS, ZERO, UserConfig
-from .deepspeed_model import WorkingCopy, left_piece, working_type
-from .deepspeed_optimizer import FlatOptimizer
-from .deepspeed_start import device_variables, full_config, starting
-from .deepspeed_zero import ShardedWeights, Shares, WholeWeights
-from .engine import Engine, Site, norm_over_shards
-from .gather import gather
-from .naming import named_parameters
-from .pieces import Piece, Stored
-from .precision import Precision
+from ...errors import ConfigurationError
+from ...launchers.variables import setting
+from ..engine import Engine, Site, norm_over_shards
+from ..gather import gather
+from ..naming import named_parameters
+from ..pieces import Piece, Stored
+from ..precision import Precision
+from .config import OFFLOADS, ZERO, UserConfig
+from .model import WorkingCopy, left_piece, working_type
+from .optimizer import FlatOptimizer
+from .start import device_variables, full_config, starting
+from .zero import ShardedWeights, Shares, WholeWeights
 
 #: (parameter, start, stop) -> those of its elements.
 _Source = Callable[[Tensor, int, int], Tensor]

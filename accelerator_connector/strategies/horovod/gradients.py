@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..errors import ConfigurationError
-from .horovod_collectives import HorovodCollectives, uncarried
+from ...errors import ConfigurationError
+from .collectives import HorovodCollectives, uncarried
 
 _GROUP_BYTES = 16 * 2**20
 

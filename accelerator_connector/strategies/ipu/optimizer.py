@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..errors import ConfigurationError
+from ...errors import ConfigurationError
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..launchers.job import Job
-from .collectives import Collectives, Reduction
+from ...launchers.job import Job
+from ..collectives import Collectives, Reduction
 
 # The job's watch names the rank that stalled, and must get there before gloo's own time-out.
 _EXTRA_SECONDS = 2

@@ -13,9 +13,9 @@ import torch
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
 from torch import Tensor
 
-from ..errors import ConfigurationError
-from .collectives import Collectives
-from .deepspeed_model import own_run
+from ...errors import ConfigurationError
+from ..collectives import Collectives
+from .model import own_run
 
 
 class Run(NamedTuple):

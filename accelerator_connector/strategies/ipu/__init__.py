@@ -17,16 +17,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..environments import ClusterEnvironment
-from ..errors import ConfigurationError
-from ..launchers.job import Job
-from ..selection.plan import Plan
-from ..selection.values import whole_number
-from .base import ParallelStrategy
-from .collectives import Alone, Collectives
-from .engine import Engine, Site, Weigh
-from .ipu_optimizer import DeviceOptimizer
-from .ipu_program import TRAINING_STEP, Inputs, Program
+from ...environments import ClusterEnvironment
+from ...errors import ConfigurationError
+from ...launchers.job import Job
+from ...selection.plan import Plan
+from ...selection.values import whole_number
+from ..base import ParallelStrategy
+from ..collectives import Alone, Collectives
+from ..engine import Engine, Site, Weigh
+from .optimizer import DeviceOptimizer
+from .program import TRAINING_STEP, Inputs, Program
 
 _MANY_PROGRAMS = 8
 

@@ -53,7 +53,7 @@ def test_the_signposts_stay_out_of_the_wheel_and_the_sdist(built):
     with zipfile.ZipFile(next(built.glob("*.whl"))) as wheel, tarfile.open(next(built.glob("*.tar.gz"))) as sdist:
         installed, sources = wheel.namelist(), sdist.getnames()
     assert {name.split("/")[0] for name in installed if ".dist-info/" not in name} == {"accelerator_connector"}
-    for name in ("py.typed", "strategies/ddp.py", "environments/slurm.py"):
+    for name in ("py.typed", "cli/page.css", "strategies/ddp.py", "environments/slurm.py"):
         assert f"accelerator_connector/{name}" in installed
     assert not {name.split("/")[1] for name in sources} & {"strategies", "environments"}
 

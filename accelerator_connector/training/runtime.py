@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,14 +22,27 @@ from ..strategies.gather import gather_weights
 from ..strategies.placement import map_tensors, place
 from . import snapshots
 from .checkpoints import storage
-from .data.dealing import Turn
 from .data.feed import Feed
 from .rank import Rank
 from .settings import non_negative, one_of
+from .signatures import takes_positional
+from .tracking import Batches, makers_of
 from .update import checked_weight
 from .wrappers import PreparedLoader, PreparedModel, PreparedOptimizer
 
 T = TypeVar("T")
+#: Fabric's methods that we do not have, and what to do instead.
+_INSTEAD = {
+    **dict.fromkeys(
+        ("setup_module", "setup_optimizers"),
+        "Build the optimizer first and call runtime.setup(model, optimizer), under FSDP too.",
+    ),
+    **dict.fromkeys(("init_module", "sharded_model"), 'Build the model as usual, or under `torch.device("meta")`.'),
+    **dict.fromkeys(("log", "log_dict", "call"), "Call your logger or callback yourself."),
+    "seed_everything": "Use accelerator_connector.seed_everything.",
+    "rank_zero_first": "Do the work under `if runtime.is_global_zero:`, then call runtime.barrier().",
+    "load_raw": "Call model.load_state_dict before runtime.setup.",
+}
 
 
 class Placed:
@@ -76,10 +89,11 @@ class Runtime(Placed):
         self._live: Rank | None = None
         self._models: list[PreparedModel] = []
         self._optimizers: dict[Engine, PreparedOptimizer] = {}
-        #: The batch that a prepared loader handed out last.
-        self._turn: Turn | None = None
+        self._batches = Batches()
         #: Counts the calls that every rank must make.
         self._joint_calls = 0
+        #: Ranks that have no batch are waiting to hear whether the body of a loop needs them.
+        self._is_asked = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_connector": self._connector}
@@ -87,6 +101,13 @@ class Runtime(Placed):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._leave()
+
+    if not TYPE_CHECKING:  # or a type checker would take any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name in _INSTEAD:
+                raise AttributeError(f"Runtime has no {name}. {_INSTEAD[name]}")
+            return object.__getattribute__(self, name)
 
     @property
     def plan(self) -> Plan:
@@ -116,7 +137,7 @@ class Runtime(Placed):
         rank = self._join()
         with rank.job.watch():
             engine = rank.setup(model, optimizers[0] if optimizers else None)
-        self._models.append(prepared := PreparedModel(engine))
+        self._models.append(prepared := PreparedModel(self, engine))
         if not optimizers:
             return prepared
         self._optimizers[engine] = PreparedOptimizer(engine)
@@ -148,30 +169,39 @@ class Runtime(Placed):
 
         With `weight`, the step's gradient is the weighted mean of all losses, over the ranks and since the last step.
         """
-        self._joint_calls += 1
-        models = [model for model in self._models if model._awaits_backward] or self._models[-1:]
-        optimizers = [self._optimizers[model._engine] for model in models if model._engine in self._optimizers]
-        if not optimizers or self._live is None:
+        self._count_joint_call()
+        models = self._trained_by(loss)
+        if not models or self._live is None:
             raise ConfigurationError(
                 "runtime.backward was called with no model and optimizer to train.",
                 "Call `model, optimizer = runtime.setup(model, optimizer)` first, and use what it returns.",
             )
-        leader, turn = optimizers[0], self._turn
+        leader, samples = self._optimizers[models[0]._engine], self._batches.for_backward()
         if weight is not None:
-            if len(optimizers) > 1:
+            if len(models) > 1:
                 raise ConfigurationError("weight= cannot cover a loss that trains several models.", "Leave it out.")
-            weight = checked_weight(weight, "runtime.backward") if turn is None or turn.size else 0.0
+            weight = checked_weight(weight, "runtime.backward") if samples is None or samples[0] else 0.0
             loss = leader._update.by_weight(loss, weight)
-        elif turn is not None:
-            loss = leader._update.by_share(loss, turn.size, turn.window_samples)
+        elif samples is not None:
+            loss = leader._update.by_share(loss, *samples)
         self._live.job.mark()
         leader._engine.backward(loss, **options)
-        for optimizer in optimizers:
-            optimizer._engine.finish_backward()
         for model in models:
-            if model._awaits_backward and model._engine in self._optimizers:
-                self._optimizers[model._engine]._had_backward = True
-            vars(model)["_awaits_backward"] = bool(options.get("retain_graph"))
+            model._engine.finish_backward()
+        for model in models:
+            engine, calls = model._engine, model._calls
+            self._optimizers[engine]._had_backward |= calls.awaits_backward
+            if calls.had_backward and not engine.trains_in_lockstep:
+                engine.idle()  # DDP averages only in the first backward after a forward call
+            calls.awaits_backward, calls.had_backward = bool(options.get("retain_graph")), True
+
+    def _trained_by(self, loss: Tensor) -> list[PreparedModel]:
+        models = [model for model in self._models if model._engine in self._optimizers]
+        if len(models) < 2:
+            return models
+        # A GAN calls both of its models, and then takes a loss that reaches only one.
+        reached = set(makers_of(loss))
+        return [one for one in models if id(one) in reached or (one._calls.awaits_backward and not one._calls.marked)]
 
     def clip_gradients(
         self,
@@ -218,9 +248,10 @@ class Runtime(Placed):
         shared = self._together().collectives.share(map_tensors(obj, lambda tensor: tensor.detach().cpu()), src)
         return map_tensors(shared, lambda tensor: tensor.to(self.device))  # type: ignore[no-any-return]
 
-    def all_reduce(self, data: Any, reduce_op: str = "mean") -> Any:
+    def all_reduce(self, data: Any, reduce_op: Any = "mean") -> Any:
         """Reduces a number or tensor, or each in a dict, list or tuple. The argument is left as it was."""
-        operation: Any = one_of("reduce_op", str(reduce_op).replace("avg", "mean"), ("mean", "sum", "min", "max"))
+        name = str(getattr(reduce_op, "name", reduce_op)).lower().replace("avg", "mean")  # also torch's ReduceOp
+        operation: Any = one_of("reduce_op", name, ("mean", "sum", "min", "max"))
         collectives = self._together().collectives
         if operation == "mean":
             return self._each_tensor(data, lambda tensor: collectives.all_reduce(tensor) / collectives.size)
@@ -259,8 +290,17 @@ class Runtime(Placed):
                 self._live = Rank(job, self.strategy)
         return self._live
 
-    def _together(self) -> Rank:
+    def _count_joint_call(self) -> None:
         self._joint_calls += 1
+        self._answer(needs_all=True)
+
+    def _answer(self, needs_all: bool) -> bool:
+        """Whether any rank said that it needs all, if they were asked."""
+        asked, self._is_asked = self._is_asked, False
+        return asked and any(self._join().collectives.exchange(needs_all))
+
+    def _together(self) -> Rank:
+        self._count_joint_call()
         rank = self._join()
         rank.job.mark()
         return rank
@@ -296,7 +336,7 @@ def _as_rank(runtime: Runtime, work: Callable[[Runtime], T], stoppable: bool, jo
             rank.collectives.close()
 
 
-def _check_setup(model: object, optimizers: tuple[object, ...]) -> None:
+def _check_setup(model: object, optimizers: tuple[Any, ...]) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, PreparedModel):
         raise ConfigurationError(f"setup got a {type(model).__name__}.", "Pass a plain nn.Module, once.")
     if len(optimizers) > 1 or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
@@ -304,4 +344,9 @@ def _check_setup(model: object, optimizers: tuple[object, ...]) -> None:
             f"setup got {' and '.join(type(one).__name__ for one in optimizers)} after the model.",
             "Pass one optimizer, with parameter groups if need be, and call setup once for each model. "
             "Schedulers need no setup.",
+        )
+    if optimizers and not takes_positional(type(optimizers[0]).step, 1):
+        raise ConfigurationError(
+            f"setup got a {type(optimizers[0]).__name__}, whose step evaluates the loss again and again.",
+            "Use an optimizer that takes one gradient a step, such as SGD or AdamW.",
         )

@@ -23,6 +23,11 @@ def to_tree(state: Mapping[str, Any], engines: Sequence[Engine], path: object) -
             tree[key], extras[ties_key(key)] = engine.weights(), engine.names.tied
         elif engine is not None:
             tree[key], extras["scaler"] = optimizer_entry(engine), engine.scaler_state()
+        elif isinstance(value, Mapping) and any(hasattr(item, "device_mesh") for item in value.values()):
+            raise CheckpointError(
+                f"The entry {key!r} for {path} is the state dict of a sharded model.",
+                f"Pass the model itself, as in {{{key!r}: model}}.",
+            )
         else:
             tree[key] = value.state_dict() if hasattr(value, "state_dict") else value
     if taken := sorted(tree.keys() & extras.keys()):
@@ -48,20 +53,39 @@ def from_tree(
             loads.append(partial(engine.load_weights, weights))
             used.add(ties_key(key))
         elif engine is not None:
+            if not _is_optimizer(tree[key]):
+                raise CheckpointError(
+                    f"The entry {key!r} of {path} is not from an optimizer that was set up.",
+                    "Load it before runtime.setup. To save one, pass the optimizer itself and not its state_dict().",
+                )
             check_optimizer(engine, tree[key], path)
             loads.append(partial(load_optimizer, engine, tree[key]))
             if tree.get("scaler"):
                 loads.append(partial(engine.load_scaler_state, tree["scaler"]))
             used.add("scaler")
+        elif isinstance(value, Optimizer) and _is_optimizer(tree[key]):
+            raise CheckpointError(
+                f"The entry {key!r} of {path} is from an optimizer that was set up, and this one is not.",
+                "Call runtime.setup(model, optimizer) before runtime.load.",
+            )
         elif hasattr(value, "load_state_dict"):
-            loads.append(partial(value.load_state_dict, read_whole(tree[key])))
+            loads.append(partial(value.load_state_dict, _whole_entry(tree, key)))
+            used.add(ties_key(key))
         else:
             loads.append(partial(state.__setitem__, key, read_whole(tree[key])))
     for load in loads:
         load()
     # An optimizer that nobody asked for may be too big to read whole.
-    rest = {key: value for key, value in tree.items() if key not in used and not (state and _is_optimizer(value))}
-    return dict(read_whole(rest))
+    rest = [key for key, value in tree.items() if key not in used and not (state and _is_optimizer(value))]
+    return {key: _whole_entry(tree, key) for key in rest}
+
+
+def _whole_entry(tree: dict[str, Any], key: str) -> Any:
+    """A model's entry gets its tied weights under each of their names, as `load_state_dict` wants them."""
+    entry = read_whole(tree[key])
+    if ties := tree.get(ties_key(key)):
+        return {**entry, **{alias: entry[name] for alias, name in ties.items()}}
+    return entry
 
 
 def _engine_behind(value: object, engines: Sequence[Engine]) -> Engine | None:

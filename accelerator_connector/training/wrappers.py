@@ -1,7 +1,9 @@
 """What `Runtime.setup` and `setup_dataloaders` hand back to a hand-written loop."""
 
+import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +12,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import ConfigurationError
-from ..strategies.engine import Engine
+from ..strategies.engine import Engine, is_sharded
 from .data.feed import Feed
 from .module import defined_by_user
+from .tracking import mark
 from .update import Update
 
 if TYPE_CHECKING:
@@ -21,27 +24,42 @@ if TYPE_CHECKING:
 _USE_SAVE = "Use runtime.save(path, {...}) and runtime.load(path, {...}), on every rank."
 
 
+@dataclass
+class _Calls:
+    """What became of a model's last call with gradients."""
+
+    awaits_backward: bool = False
+    had_backward: bool = False
+    #: Its output can be found in a loss's graph.
+    marked: bool = False
+
+
 class PreparedModel(nn.Module):
     """The user's model behind its strategy. Calls, also of the model's own methods, go through the strategy."""
 
-    def __init__(self, engine: Engine) -> None:
+    _runtime: "Runtime"
+    _engine: Engine
+    _calls: _Calls
+    module: nn.Module
+
+    def __init__(self, runtime: "Runtime", engine: Engine) -> None:
         super().__init__()
-        self.module = engine.module
-        self.training = engine.module.training
-        self._engine = engine
-        #: A forward call with gradients has not yet had its backward.
-        self._awaits_backward = False
+        self._modules["module"] = engine.module
+        vars(self).update(training=engine.module.training, _runtime=runtime, _engine=engine, _calls=_Calls())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._call("__call__", *args, **kwargs)
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        engine = self._engine
-        if torch.is_grad_enabled():
-            vars(self)["_awaits_backward"] = True
+        engine, calls, runtime = self._engine, self._calls, self._runtime
         if engine.site.precision.inputs is not None:
             args, kwargs = engine.place((args, kwargs))
-        return engine.call(method, *args, **kwargs)
+        output = engine.call(method, *args, **kwargs)
+        if torch.is_grad_enabled():
+            runtime._batches.before_forward()
+            calls.awaits_backward, calls.had_backward = True, False
+            calls.marked = len(runtime._optimizers) > 1 and mark(output, self)
+        return output
 
     def __getattr__(self, name: str) -> Any:
         module = vars(self)["_modules"]["module"]
@@ -49,6 +67,20 @@ class PreparedModel(nn.Module):
             return module
         value = getattr(module, name)
         return partial(self._call, name) if inspect.ismethod(value) and defined_by_user(module, name) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # As in `model.temperature = 0.5`, which the model's own forward must see.
+        setattr(self.module, name, value)
+        if name == "training":
+            vars(self)[name] = value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        if is_sharded(self.module):
+            raise self._refusal("copy.deepcopy(model)", "Copy it before runtime.setup.")
+        return copy.deepcopy(self.module, memo)
+
+    def _refusal(self, call: str, fix: str) -> ConfigurationError:
+        return ConfigurationError(f"Under {self._engine.site.plan.strategy!r}, {call} would meet only shards.", fix)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._engine.optimizer is None:
@@ -60,10 +92,19 @@ class PreparedModel(nn.Module):
         return self.module.named_parameters(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if is_sharded(self.module) and not _has_dtensors(dict(self.module.named_parameters())):
+            raise self._refusal("model.state_dict()", f"{_USE_SAVE} runtime.full_state_dict(model) gathers them.")
         return self.module.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if is_sharded(self.module) and not _has_dtensors(state_dict):
+            raise self._refusal("model.load_state_dict()", "Call it before runtime.setup, or use runtime.load.")
+        return self.module.load_state_dict(state_dict, *args, **kwargs)
+
+
+def _has_dtensors(state: Mapping[str, Any]) -> bool:
+    """FSDP's shards know the whole that they belong to. ZeRO 3 leaves empty tensors."""
+    return any(hasattr(value, "device_mesh") for value in state.values())
 
 
 class PreparedOptimizer(Optimizer):
@@ -151,18 +192,26 @@ class PreparedLoader:
         self._feed.fillers = True
         self._epoch += self._in_epoch  # the last pass was left early
         self._in_epoch = True
-        outer_turn, joint_calls, first = runtime._turn, runtime._joint_calls, True
+        this_pass, joint_calls, first = object(), runtime._joint_calls, True
         try:
             for turn in self._feed.epoch(self._epoch):
                 self.is_filler = not turn.size
                 # A filler is only handed out where the loop's body needs this rank.
-                if turn.size or lockstep or runtime._joint_calls != joint_calls or (first and training):
-                    runtime._turn = turn
+                needs_all = lockstep or runtime._joint_calls != joint_calls or (first and training)
+                if first and not needs_all and self._feed.rounds in (1, None):
+                    # No earlier round has shown whether it does, so the ranks that run the body say.
+                    runtime._is_asked = True
+                    needs_all = not turn.size and runtime._answer(needs_all=False)
+                if turn.size or needs_all:
+                    runtime._batches.hand_out(this_pass, turn)
                     yield turn.batch if place is None else place(turn.batch)
+                runtime._answer(needs_all=False)
                 first = False
             self._epoch, self._in_epoch = self._epoch + 1, False
         finally:
-            runtime._turn, self.is_filler = outer_turn, False
+            runtime._answer(needs_all=False)
+            runtime._batches.close(this_pass)
+            self.is_filler = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "data": self._feed.state()}

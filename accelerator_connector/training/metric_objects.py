@@ -1,14 +1,16 @@
 """torchmetrics objects, recognised by their methods so that torchmetrics stays optional."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import ConfigurationError
 from ..strategies.collectives import Alone, Collectives
+from ..strategies.placement import place
 
 
 def is_metric_object(value: object) -> bool:
@@ -32,6 +34,40 @@ def compute(paths: dict[str, str], module: nn.Module) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*was called before the ``update``")  # on a rank that had no batch
         return {name: metric.compute() for name, metric in metrics.items()}
+
+
+def capture(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """Path -> what this rank's object has counted so far, which torchmetrics leaves out of `state_dict`."""
+    metrics: dict[str, Any] = {path: layer for path, layer in module.named_modules() if is_metric_object(layer)}
+    return {
+        path: {"updates": metric._update_count, "state": {name: _copy(getattr(metric, name)) for name in states}}
+        for path, metric in metrics.items()
+        if metric._update_count and (states := metric._defaults)
+    }
+
+
+def restore(module: nn.Module, captures: Sequence[dict[str, dict[str, Any]]]) -> None:
+    """Gives each object the counts of all `captures`: one rank's, or several where fewer ranks resume."""
+    metrics: dict[str, Any] = {path: layer for path, layer in module.named_modules() if is_metric_object(layer)}
+    for path, metric in metrics.items():
+        parts = [one[path] for one in captures if path in one and one[path]["state"].keys() == metric._defaults.keys()]
+        if not parts:
+            continue
+        reductions = metric._reductions
+        if len(parts) > 1 and any(reductions[n] is None and isinstance(v, Tensor) for n, v in metric._defaults.items()):
+            warnings.warn(f"{path} cannot merge the counts of several ranks, so this epoch lacks some.", stacklevel=1)
+            parts = parts[:1]
+        for name, reduce in reductions.items():
+            values = [place(part["state"][name], metric.device) for part in parts]
+            if isinstance(values[0], list):
+                setattr(metric, name, [item for value in values for item in value])
+            else:
+                setattr(metric, name, reduce(torch.stack(values)) if len(values) > 1 else values[0].clone())
+        metric._update_count, metric._computed = sum(part["updates"] for part in parts), None
+
+
+def _copy(state: Any) -> Any:
+    return state.detach().clone() if isinstance(state, Tensor) else list(state)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import CheckpointError
 from ..strategies.pieces import read_whole
-from . import randomness
+from . import metric_objects, randomness
 from .checkpoints.state import check_optimizer, checked_weights, load_optimizer, optimizer_entry
 from .data.feed import Feed
 from .run import Run
@@ -46,6 +46,8 @@ class Position:
     def _loop(self) -> dict[str, Any]:
         run, trainer = self._run, self._run.trainer
         mine = {"random": randomness.capture(run.rank.device), "metrics": run.metrics.epoch_subtotals()}
+        if self.rounds_done and not self.epoch_is_done and (counts := metric_objects.capture(run.module)):
+            mine["metric_objects"] = {"counts": counts, "logged": dict(run.metrics.scope.objects)}
         return {
             "epoch": trainer.current_epoch + self.epoch_is_done,
             "global_step": trainer.global_step,
@@ -88,6 +90,18 @@ class Position:
         yield
         if self.resumed_mid_epoch:
             self._restore_randomness(loop)
+            self._restore_metric_objects(loop)  # again, since the hook may have reset them
+
+    def _restore_metric_objects(self, loop: dict[str, Any] | None) -> None:
+        run, plan = self._run, self._run.rank.plan
+        ranks = loop["ranks"] if loop else {}
+        taken_over = [ranks[rank] for rank in ranks if int(rank) % plan.world_size == plan.global_rank]
+        saved = [rank["metric_objects"] for rank in taken_over if "metric_objects" in rank]
+        metric_objects.restore(run.module, [one["counts"] for one in saved])
+        paths = dict(run.module.named_modules())
+        run.metrics.scope.objects.update(
+            {n: path for one in saved for n, path in one["logged"].items() if path in paths}
+        )
 
     def _restore_randomness(self, loop: dict[str, Any] | None) -> None:
         rank = self._run.rank
@@ -131,6 +145,7 @@ class Position:
             run.metrics.resume_epoch([rank["metrics"] for rank in loop["ranks"].values()])
         self._resuming, self.rounds_done, self.rounds_before = loop, loop["rounds_done"], loop["rounds_before"]
         self._restore_randomness(loop)
+        self._restore_metric_objects(loop)
 
 
 class _AddedEntries(dict[str, Any]):

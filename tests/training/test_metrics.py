@@ -7,6 +7,7 @@ import os
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -117,6 +118,34 @@ def an_epochs_value_outlives_a_restart_within_it():
     assert {name: value.item() for name, value in trainer.callback_metrics.items()} == EVERY_KIND
 
 
+class Counting(Logging):
+    def __init__(self):
+        super().__init__(Counting.count)
+        self.mean, self.seen = torchmetrics.MeanMetric(), torchmetrics.CatMetric()
+
+    def on_train_epoch_start(self):
+        self.seen.reset()
+
+    def count(self, batch):
+        self.mean.update(batch)
+        self.seen.update(batch)
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+
+
+def assert_counts_all_after_resuming(path):
+    trainer = quiet_trainer()
+    trainer.fit(model := Counting(), numbers(1), ckpt_path=path)
+    assert trainer.callback_metrics == {"mean": 3}
+    assert sorted(model.seen.compute().tolist()) == list(range(7))
+
+
+def metric_objects_outlive_a_restart_within_an_epoch():
+    saver = ModelCheckpoint("objects", "{step}", every_n_train_steps=1, save_top_k=-1)
+    quiet_trainer(enable_checkpointing=True, callbacks=saver).fit(Counting(), numbers(1))
+    for step in (1, 3):  # no batch follows the third
+        assert_counts_all_after_resuming(f"objects/step={step}.ckpt")
+
+
 CASES = {
     case.__name__: case
     for case in (
@@ -126,14 +155,20 @@ CASES = {
         one_rank_can_stop_all_from_a_validation,
         a_hook_that_changes_gradients_runs_on_a_rank_with_no_batch,
         an_epochs_value_outlives_a_restart_within_it,
+        metric_objects_outlive_a_restart_within_an_epoch,
     )
 }
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def failures(folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("ranks"))
+        patch.chdir(folder)
         return on_ranks(CASES, devices=3)
 
 
@@ -145,6 +180,10 @@ def test_on_one_rank(case):
 @pytest.mark.parametrize("case", CASES)
 def test_on_three_ranks(case, failures):
     assert not failures[case], failures[case]
+
+
+def test_one_rank_takes_over_the_metric_objects_of_three(failures, folder):
+    assert_counts_all_after_resuming(folder / "objects/step=2.ckpt")
 
 
 @pytest.mark.parametrize("value", [2, 2.0, np.float32(2), np.array(2), torch.tensor([[2]]), torch.tensor(2).bfloat16()])

@@ -25,6 +25,8 @@ class Member:
     heard: float = 0.0
     #: Meetings behind it, and marks since the last one.
     progress: list[int] = field(default_factory=lambda: [0, 0])
+    #: How many collectives it has begun in each of its process groups.
+    begun: dict[str, int] = field(default_factory=dict)
     watched: bool = False
     meeting: Message | None = None
     gone: Failure | None = None
@@ -109,9 +111,11 @@ class Hub:
 
     def _on_beat(self, rank: int, message: Message) -> None:
         member = self._members[rank]
-        if message["progress"] > member.progress or member.watched != message["watched"]:
+        changed = member.watched != message["watched"] or member.begun != message["begun"]
+        if changed or message["progress"] > member.progress:
             self._idle.reset()
         member.progress, member.watched = max(member.progress, message["progress"]), message["watched"]
+        member.begun = message["begun"]
         if member.wire:
             member.wire.send("beat")
 
@@ -261,6 +265,13 @@ class Hub:
             return [rank for rank, member in present.items() if member.progress == rear]
         return []
 
+    def _missing_from_a_collective(self) -> list[int]:
+        present = {rank: member.begun for rank, member in enumerate(self._members) if not member.gone}
+        most: dict[str, int] = {}
+        for begun in present.values():
+            most |= {group: max(count, most.get(group, 0)) for group, count in begun.items()}
+        return [rank for rank, begun in present.items() if any(count < most[group] for group, count in begun.items())]
+
     def _judge_progress(self) -> None:
         meeting = next((member.meeting for member in self._members if member.meeting), None)
         late = self._idle.exceeds(self._timeout)
@@ -269,6 +280,9 @@ class Hub:
         elif any(member.watched and not member.gone for member in self._members):
             # Ranks that stand at the same mark may all be at work. If one waits, its collective times out.
             awaited = self._silent(self._timeout if late else None) or self._behind()
+            # Sends of the user's own skew these counts, so they give notices but end no job.
+            if not awaited and (missing := self._missing_from_a_collective()):
+                self._idle.remind(f"{listed(missing)} in a collective", self._timeout)
         else:
             awaited = []
         if not awaited:

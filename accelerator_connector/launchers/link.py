@@ -11,6 +11,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 
+import torch.distributed as dist
+
 from ..errors import ConfigurationError, RankError
 from .children import Children
 from .failures import FROZEN, Failure
@@ -50,6 +52,8 @@ class Link:
         self.on_failure: Callable[[Failure, list[list[float]]], None] = lambda failure, frozen: None
         #: The ranks that this process started.
         self.children: Children | None = None
+        #: Whether all ranks of a process group make the same calls on it, so that the one with the fewest is late.
+        self.compares_collectives = False
         self.local_address: str = wire.socket.getsockname()[0]
         self._wire = wire
         self._hub = hub
@@ -71,7 +75,8 @@ class Link:
     def beat(self) -> None:
         progress = self.progress
         with self._changed:
-            self._wire.send("beat", progress=[progress.meetings, progress.marks], watched=progress.watched)
+            begun = _collectives_begun() if progress.watched and self.compares_collectives else {}
+            self._wire.send("beat", progress=[progress.meetings, progress.marks], watched=progress.watched, begun=begun)
 
     def meet(self, name: str, facts: Mapping[str, str] | None = None) -> Message:
         """Wait until all have come. Their `facts` must be equal."""
@@ -241,3 +246,12 @@ class Link:
     def _on_verdict(self, message: Message) -> None:
         frozen = [order["process"] for order in message["frozen"] if order["by"] == self.rank]
         self._fail(Failure(**message["failure"]), frozen)
+
+
+def _collectives_begun() -> dict[str, int]:
+    """For each of torch's process groups. It counts them anyway, so a step pays nothing for this."""
+    begun = {}
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError, AttributeError):  # Not every back end counts.
+            begun[str(group.group_name)] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return begun

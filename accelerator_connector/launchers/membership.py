@@ -25,6 +25,8 @@ _INTERRUPT = signal.SIGVTALRM
 #: Seconds that the training thread gets to leave by an exception.
 _UNWIND_SECONDS = 1.5
 _MUST_AGREE = ("strategy", "options", "precision", "world_size", "accelerator", "sync_batchnorm")
+#: Their ranks send to their neighbours, some more often than others.
+_POINT_TO_POINT = ("pipeline",)
 
 
 class Membership:
@@ -51,6 +53,7 @@ class Membership:
     def admit(self, plan: Plan) -> Plan:
         """Meet the others, refuse if their plans differ, and fill in what only the meeting can tell."""
         self.link.timeout = plan.timeout
+        self.link.compares_collectives = plan.strategy not in _POINT_TO_POINT
         facts = {name: _comparable(getattr(plan, name)) for name in _MUST_AGREE}
         with self.watch():
             answer = self.link.meet("the start of a run", facts)

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from functools import partial
@@ -101,25 +102,25 @@ def test_ranks_that_all_raise_alike_can_go_on():
     assert launch(work, devices=2) == [[(0, 3)], [(1, 3)]]
 
 
-@pytest.mark.parametrize(
-    ("rank", "fault", "frame"),
-    [
-        slow(0, take_a_long_nap, "take_a_long_nap"),
-        slow(1, hog_the_gil, "hog_the_gil"),
-        slow(0, hog_the_gil, "hog_the_gil"),
-        slow(1, freeze, "freeze"),
-        slow(0, freeze, "freeze"),
-    ],
-)
-def test_a_stalled_rank_is_named_with_its_stack(rank, fault, frame, capfd, monkeypatch):
+@pytest.mark.slow
+def test_a_stalled_rank_is_announced_and_named_with_its_stack(monkeypatch):
+    stalls = [(0, take_a_long_nap), (1, hog_the_gil), (0, hog_the_gil), (1, freeze), (0, freeze)]
     timeout = stretched(2)
     monkeypatch.setattr(failures, "NOTICE_SECONDS", 0.6 * timeout)
-    with pytest.raises(RankError) as caught, contextlib.redirect_stderr(open(2, "w", closefd=False)):
-        run(partial(steps, rank=rank, do=fault), devices=3, timeout=timeout)
-    assert 0.75 * timeout < since_fault() < timeout + promptly()
-    output = capfd.readouterr().err + str(caught.value)
-    assert last_lines(output, 1).startswith(f"rank {rank} stalled") and f"in {frame}" in output
-    assert f"still waiting for rank {rank}" in output
+
+    def caller():
+        rank, fault = stalls[int(os.environ["STALL"])]
+        os.chdir(tempfile.mkdtemp(dir="."))
+        with pytest.raises(RankError) as caught:
+            run(partial(steps, rank=rank, do=fault), devices=3, timeout=timeout)
+        assert 0.75 * timeout < since_fault() < timeout + promptly()
+        print(caught.value)
+
+    # The jobs only wait, so they do it side by side.
+    ends = forks(caller, [{"STALL": str(number)} for number in range(len(stalls))], timeout=120)
+    for (rank, fault), (status, output) in zip(stalls, ends, strict=True):
+        assert status == 0 and last_lines(output, 1).startswith(f"rank {rank} stalled"), output
+        assert f"in {fault.__name__}" in output and f"still waiting for rank {rank}" in output, output
 
 
 @pytest.mark.slow
@@ -131,19 +132,24 @@ def test_a_frozen_rank_with_no_parent_of_ours_is_ended_by_its_neighbour(rank):
 
 
 @pytest.mark.slow
-def test_a_stall_after_the_last_mark_is_found_when_the_collective_times_out():
+def test_a_stall_after_the_last_mark_is_announced_and_found_when_the_collective_times_out(capfd, monkeypatch):
     def work(job):
         join_group(job)
         job.mark()
         take_a_long_nap() if job.plan.global_rank == 1 else total(1)
 
-    with pytest.raises(RankError, match=r"(?s)in take_a_long_nap.*rank 1 stalled"):
-        run(work, devices=3, timeout=stretched(1.5))
+    timeout = stretched(1.5)
+    monkeypatch.setattr(failures, "NOTICE_SECONDS", 0.6 * timeout)
+    stalled = pytest.raises(RankError, match=r"(?s)in take_a_long_nap.*rank 1 stalled")
+    with stalled, contextlib.redirect_stderr(open(2, "w", closefd=False)):
+        run(work, devices=3, timeout=timeout)
+    assert "still waiting for rank 1 in a collective after" in capfd.readouterr().err
 
 
 @pytest.mark.slow
-def test_the_timeout_spares_ranks_that_make_progress_or_are_all_slow():
+def test_the_timeout_spares_ranks_that_make_progress_or_are_all_slow(capfd, monkeypatch):
     timeout = stretched(1.5)
+    monkeypatch.setattr(failures, "NOTICE_SECONDS", timeout)
 
     def work(job):
         join_group(job)
@@ -155,7 +161,9 @@ def test_the_timeout_spares_ranks_that_make_progress_or_are_all_slow():
         time.sleep(1.4 * timeout)
         return total(1)
 
-    assert run(work, timeout=timeout) == [2, 2]
+    with contextlib.redirect_stderr(open(2, "w", closefd=False)):
+        assert run(work, timeout=timeout) == [2, 2]
+    assert "still waiting" not in capfd.readouterr().err
 
 
 def test_the_timeout_spares_a_single_process():

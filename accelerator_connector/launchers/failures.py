@@ -32,7 +32,7 @@ class Failure:
     def of(cls, rank: int, error: BaseException) -> "Failure":
         if isinstance(error, KeyboardInterrupt):
             return cls("interrupted", rank, f"rank {rank} was interrupted (SIGINT)")
-        cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+        cause = _cause(error)
         echo = isinstance(error, RankError) or (isinstance(error, RuntimeError) and _LOST_PEER.search(cause))
         details = "".join(traceback.format_exception(error))
         return cls("echo" if echo else "raised", rank, f"rank {rank} failed with {cause}", details)
@@ -52,6 +52,15 @@ class Failure:
     def __str__(self) -> str:
         # The summary comes last, as that is where people look.
         return f"on rank {self.rank}:\n{self.details.rstrip()}\n\n{self.summary}" if self.details else self.summary
+
+
+def _cause(error: BaseException) -> str:
+    name, lines = type(error).__name__, str(error).strip().splitlines()
+    # torch raises a loader worker's or a replica's exception again, with the whole traceback for a message.
+    if lines and (caught := re.fullmatch(rf"Caught {name} (in .*)\.", lines[0])):
+        original = next((line for line in reversed(lines) if re.match(rf"[\w.<>]*\b{name}\b", line)), name)
+        return f"{original} ({caught[1]})"
+    return ": ".join([name, *lines[:1]])
 
 
 def signal_name(number: int) -> str:

@@ -144,6 +144,13 @@ def test_an_exception_names_its_rank_and_keeps_its_traceback():
     assert "in explode" in str(caught.value)
 
 
+def test_a_loader_workers_exception_is_named_by_its_own_message():
+    with pytest.raises(RankError) as caught:
+        launch(lambda: list(DataLoader(range(2), num_workers=1, collate_fn=lambda _: explode())), devices=1)
+    words = "rank 0 failed with ValueError: the loss is on fire (in DataLoader worker process 0)"
+    assert last_lines(str(caught.value), 1) == words
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [(die, "was killed by SIGKILL"), (lambda: sys.exit(3), "exited with status 3"), (lambda: os._exit(0), "came to")],

@@ -12,7 +12,7 @@ _ELEMENTS_IN_FINGERPRINT = 1024
 
 
 def count_samples(batch: Any) -> int:
-    """The first dimension of the first tensor or array, else the length of the first list of texts, else 1."""
+    """The first dimension of the first tensor or array, else the length of the first list of like things, else 1."""
     first = batch[0] if type(batch) in (list, tuple) and batch else batch
     if type(first) is Tensor and (shape := first.shape):
         return shape[0]
@@ -22,7 +22,15 @@ def count_samples(batch: Any) -> int:
             return int(leaf.size(0) if isinstance(leaf, Tensor) else len(leaf))
         if isinstance(leaf, list | tuple):
             texts = texts or len(leaf)
-    return texts or 1
+    return texts or _length_of_first_list(batch) or 1
+
+
+def _length_of_first_list(batch: Any) -> int:
+    """A list of numbers, lists or records holds samples. A tuple, or a list of unlike things, holds fields."""
+    if isinstance(batch, list) and len({type(part) for part in batch}) == 1:
+        return len(batch)
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next(filter(None, map(_length_of_first_list, parts)), 0)
 
 
 def fingerprint(batch: Any) -> int:

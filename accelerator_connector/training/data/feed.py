@@ -13,7 +13,7 @@ from ...errors import CheckpointError, ConfigurationError
 from ...strategies.collectives import Collectives
 from ..randomness import Aside, HostStates
 from . import samplers
-from .dealing import Dealer, Seat, Turn, Turns, length_of
+from .dealing import Dealer, Seat, Turns, length_of
 from .indexed import IndexedDealer
 from .streams import SAY_IT_SHARDS_ITSELF, StreamDealer
 

@@ -23,7 +23,8 @@ class Faulty(Regression):
         super().__init__()
         self.fault, self.faulty_rank, self.notice = fault, rank, notice
 
-    def on_fit_start(self):
+    def __setstate__(self, state):
+        super().__setstate__(state)
         failures.NOTICE_SECONDS = self.notice  # A spawned rank has not run `main`.
 
     def training_step(self, batch, batch_idx):

@@ -12,19 +12,28 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accelerator_connector import launch
+from accelerator_connector import ConfigurationError, launch
+from accelerator_connector.errors import RankError
+from accelerator_connector.launchers import delegate
 from accelerator_connector.training.callbacks import ModelCheckpoint
 from accelerator_connector.training.checkpoints.summary import summarize
 
 from ..helpers import Regression, assert_same_weights, loader, quiet_trainer, train_plainly
 from ..ports import free_port
-from .faulty import FAULT_STEP, plain_weights
+from .faulty import FAULT_STEP, SAMPLES, Faulty, plain_weights
 from .jobs import faulty_command, run_words, steps_of
-from .support import last_lines, promptly, since_fault, stretched, total
+from .support import last_lines, promptly, since_fault, stretched, total, wait_until
 
 # The subprocess and spawn launchers import torch anew for each job.
 SUBPROCESS, SPAWN = (pytest.param(name, marks=pytest.mark.slow) for name in ("subprocess", "spawn"))
 under_each_launcher = pytest.mark.parametrize("launcher", [SUBPROCESS, SPAWN, "fork", "run"])
+# Where the caller comes to no harm, spawn is called in this process, which spares an import of torch.
+under_each_but_spawn = pytest.mark.parametrize("launcher", [SUBPROCESS, "fork", "run"])
+each_failure = pytest.mark.parametrize(
+    ("fault", "words"),
+    [("explode", "rank 1 failed with ValueError: the loss is on fire"), ("die", "rank 1 was killed by SIGKILL")],
+    ids=["raises", "is killed"],
+)
 
 
 def in_training(job):
@@ -32,12 +41,18 @@ def in_training(job):
     return job
 
 
-@under_each_launcher
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [("explode", "rank 1 failed with ValueError: the loss is on fire"), ("die", "rank 1 was killed by SIGKILL")],
-    ids=["raises", "is killed"],
-)
+def fail_spawned(fault=None, notice=30, kind=RankError, **flags):
+    """The error that ends a spawned job, once none of its processes is left."""
+    with pytest.raises(kind) as caught:
+        trainer = quiet_trainer(strategy="ddp_spawn", devices=2, max_epochs=-1, **flags)
+        trainer.fit(Faulty(fault, 1, notice), loader(samples=SAMPLES, num_workers=1))
+    # The supervisor takes in any orphan, and the helper that it was forked from stays for the next call.
+    wait_until(lambda: not psutil.Process(delegate._SERVER._running[0].pid).children(), promptly())
+    return str(caught.value)
+
+
+@under_each_but_spawn
+@each_failure
 def test_the_job_ends_and_names_the_rank_that(fault, words, launcher, start):
     job = start(faulty_command(launcher, fault=fault))
     assert job.wait() > 0
@@ -45,6 +60,14 @@ def test_the_job_ends_and_names_the_rank_that(fault, words, launcher, start):
     assert last_lines(job.output, 1).endswith(words), job.output
     assert "Connection" not in job.output and (fault == "die" or "in explode" in job.output), job.output
     job.assert_nothing_is_left()
+
+
+@each_failure
+def test_a_spawned_job_ends_and_names_the_rank_that(fault, words, capfd):
+    error = fail_spawned(fault)
+    assert since_fault() < promptly()
+    assert last_lines(error, 1) == words and (fault == "die" or "in explode" in error)
+    assert "Connection" not in error + capfd.readouterr().err
 
 
 @pytest.mark.slow
@@ -71,7 +94,7 @@ def test_no_process_is_left_after(send, number, launcher, start):
     assert job.wait() in (-number, 128 + number), job.output
 
 
-@under_each_launcher
+@under_each_but_spawn
 def test_a_stalled_rank_is_announced_and_then_named_with_its_stack(launcher, start):
     timeout = stretched(2)
     job = start(faulty_command(launcher, {"timeout": timeout}, fault="take_a_long_nap", notice=timeout / 2))
@@ -80,6 +103,15 @@ def test_a_stalled_rank_is_announced_and_then_named_with_its_stack(launcher, sta
     assert "rank 1 stalled" in last_lines(job.output, 1) and "in take_a_long_nap" in job.output, job.output
     assert "still waiting for rank 1" in job.output, job.output
     job.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_a_stalled_spawned_rank_is_announced_and_then_named_with_its_stack(capfd):
+    timeout = stretched(2)
+    error = fail_spawned("take_a_long_nap", notice=timeout / 2, timeout=timeout)
+    assert 0.75 * timeout < since_fault() < timeout + promptly()
+    assert "rank 1 stalled" in last_lines(error, 1) and "in take_a_long_nap" in error
+    assert "still waiting for rank 1" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("launcher", [SUBPROCESS, "run"])
@@ -96,15 +128,23 @@ def node(number, port):
     return {"NODE_RANK": number, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
 
 
-@under_each_launcher
+@under_each_but_spawn
 def test_a_node_that_never_arrives_is_named(launcher, start):
     flags = {"num_nodes": 2, "timeout": stretched(1)}
     job = start(faulty_command(launcher, flags, notice=0.4), **node(0, free_port()))
     assert job.wait() == 1
     assert re.search("(node 1|rank 2, rank 3) never arrived", last_lines(job.output, 1)), job.output
-    # Spawned ranks do not run the script, so they keep the 30 s between notices.
-    assert launcher == "spawn" or "still waiting for" in job.output, job.output
+    assert re.search("still waiting for (node 1|rank 2, rank 3)", job.output), job.output
     job.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_a_node_that_never_comes_to_spawned_ranks_is_announced_and_named(capfd, monkeypatch):
+    for name, value in node(0, free_port()).items():
+        monkeypatch.setenv(name, str(value))
+    error = fail_spawned(notice=0.4, num_nodes=2, timeout=stretched(1))
+    assert re.search("(node 1|rank 2, rank 3) never arrived", last_lines(error, 1)), error
+    assert "still waiting for rank 2, rank 3" in capfd.readouterr().err
 
 
 @under_each_launcher
@@ -122,7 +162,7 @@ def test_ranks_whose_plans_differ_are_refused_with_the_difference(launcher, star
     assert not steps_of(0)
 
 
-@under_each_launcher
+@under_each_but_spawn
 def test_a_busy_port_is_named(launcher, start):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -130,6 +170,13 @@ def test_a_busy_port_is_named(launcher, start):
         assert job.wait() > 0
     assert f"port {port} is already in use" in last_lines(job.output), job.output
     job.assert_nothing_is_left()
+
+
+def test_a_busy_port_is_named_to_spawns_caller(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        monkeypatch.setenv("MASTER_PORT", str(port))
+        assert f"port {port} is already in use" in fail_spawned(kind=ConfigurationError)
 
 
 @pytest.mark.parametrize(

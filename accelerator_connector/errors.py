@@ -35,5 +35,7 @@ def did_you_mean(given: str, names: Iterable[str]) -> str:
     """' Did you mean ...?' for the closest of `names`, or nothing if none is close."""
     from difflib import get_close_matches
 
-    closest = get_close_matches(given, list(names), n=1)
+    closest = get_close_matches(given, list(names), n=5)
+    # The same letters in another order, or another one doubled, beat a shorter name: "dpp" is "ddp", not "dp".
+    closest.sort(key=lambda name: (len(name), set(name)) != (len(given), set(given)))
     return f" Did you mean {closest[0]!r}?" if closest else ""

@@ -63,6 +63,12 @@ class Choice(NamedTuple):
     #: The user's own object, if one was injected.
     instance: Any = None
 
+    @property
+    def variant(self) -> str:
+        """The precision table's `strategy`: the family, but DeepSpeed with its optimizer offloaded has its own rows."""
+        offloads = self.family == "deepspeed" and self.options.get("offload_optimizer")
+        return "deepspeed_offload" if offloads else self.family
+
 
 def _alias(
     family: str, preset: str = "", start_method: str = "subprocess", accelerator: str | None = None, **options: Any
@@ -135,7 +141,10 @@ def strategy_names() -> list[str]:
 
 def _plugin(name: str) -> Choice:
     if normal(name) not in entry_points.names(PLUGIN_GROUP):
-        unknown = unknown_name(name, "a strategy", ["auto", *strategy_names()])
+        # Only DDP's names have this ending, so the nearest name with it would be another algorithm.
+        stem = normal(name).partition("_find_unused_parameters")[0]
+        like = stem if stem in STRATEGIES and stem not in _DDP_NAMES else None
+        unknown = unknown_name(name, "a strategy", ["auto", *strategy_names()], like)
         short = ", ".join(["auto", *FAMILIES, *entry_points.names(PLUGIN_GROUP)])
         unknown.advice = f"The strategies are: {short}. `accelerator-connector table names` lists their other names."
         raise unknown
@@ -153,4 +162,6 @@ def _described(subject: object, kind: type) -> Choice:
     start_method = getattr(subject, "start_method", "subprocess")
     if start_method not in ("subprocess", "spawn", "fork"):
         raise BadValue(f"has the start method {start_method!r}, which is not subprocess, spawn or fork.")
+    if start_method == "fork" and FAMILIES[family].starts_by != "subprocess":
+        raise BadValue(f"has the start method 'fork', but {family} always starts fresh processes.")
     return Choice(family, getattr(subject, "name", family), f"{kind.__module__}:{kind.__qualname__}", {}, start_method)

@@ -22,6 +22,15 @@ RUN = "run"
 _LAUNCHERS_LAYOUT = {"devices": None, "num_nodes": 1}
 
 
+def _as_text(env: object) -> dict[str, str]:
+    if not isinstance(env, Mapping):
+        # Its value may hold secrets.
+        raise ConfigurationError(
+            f"env is a {type(env).__name__}, not a mapping of variables.", "Pass one such as env={'RANK': '0'}."
+        )
+    return {name: str(value) for name, value in env.items() if value is not None}
+
+
 class Facts:
     """Under our `run`, gathering them also folds the launcher's flags into `request`."""
 
@@ -29,7 +38,7 @@ class Facts:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.forced_by = ""
-        self.variables: Mapping[str, str] = os.environ if env is None else env
+        self.variables: Mapping[str, str] = os.environ if env is None else _as_text(env)
         #: In a rank that a Trainer started: which one this is, and whether the starter was a notebook.
         self.started_as: tuple[int, bool] | None = None
         handover = self._look_past_trainers()

@@ -1,6 +1,6 @@
 """The one parser behind `resolve`, the connector, `Runtime`, `Trainer` and the command line."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..environments import catalog as environments
@@ -14,6 +14,13 @@ from .values import BadValue, normal
 Said = Iterator[tuple[str, Any]]
 
 _PRECISIONS = {normal(name): name for name in catalog.PRECISIONS} | catalog.PRECISION_ALIASES
+# A type's name does not say whether the mode is mixed, so it is only a hint.
+_PRECISION_HINTS = {
+    **dict.fromkeys(("fp16", "float16", "half", "true"), "16-mixed"),
+    **dict.fromkeys(("fp32", "float32", "float", "full"), "32-true"),
+    **dict.fromkeys(("fp64", "float64", "double"), "64-true"),
+    "bfloat16": "bf16-mixed",
+}
 _DEVICE_KINDS = {"cpu": "cpu", "cuda": "cuda", "mps": "mps", "xla": "tpu", "ipu": "ipu"}
 
 
@@ -53,7 +60,9 @@ def _read_attributes(request: Request, strategy: object, source: Setting) -> Non
         given = getattr(strategy, attribute, None)
         if given is None:
             continue
-        text = shown([str(device) for device in given] if attribute == "parallel_devices" else given)
+        if attribute == "parallel_devices" and isinstance(given, Iterable) and not isinstance(given, str):
+            given = [str(device) for device in given]
+        text = shown(given)
         label = f"{type(strategy).__name__}({argument}={text})"
         try:
             for at, (name, value) in enumerate(reader(given)):
@@ -111,11 +120,14 @@ def _legacy_devices(kind: str) -> Callable[[object], Said]:
     return read
 
 
-def _parallel_devices(devices: Any) -> Said:
-    parts = [str(device).partition(":") for device in devices]
+def _parallel_devices(devices: object) -> Said:
+    parts = [device.partition(":") for device in devices] if isinstance(devices, list) else []
     kinds = {_DEVICE_KINDS.get(kind) for kind, _, _ in parts}
     if len(kinds) != 1 or None in kinds:
-        raise BadValue(f"is not a list of devices of one kind ({', '.join(_DEVICE_KINDS)}).")
+        raise BadValue(
+            f"is not a list of devices of one kind ({', '.join(_DEVICE_KINDS)}).",
+            advice="To keep the object, give it devices such as ['cuda:0', 'cuda:1'], or none and the flag devices.",
+        )
     yield from _devices(len(parts) if kinds == {"cpu"} else [index or 0 for _, _, index in parts])
     yield "accelerator", kinds.pop()
 
@@ -125,9 +137,10 @@ def _num_nodes(value: object) -> Said:
 
 
 def _precision(value: object) -> Said:
-    if normal(str(value)) not in _PRECISIONS:
-        raise values.unknown_name(value, "a precision", [*catalog.PRECISIONS, *catalog.PRECISION_ALIASES])
-    yield "precision", _PRECISIONS[normal(str(value))]
+    if (name := normal(str(value))) not in _PRECISIONS:
+        like = _PRECISION_HINTS.get(name.removeprefix("torch."))
+        raise values.unknown_name(value, "a precision", [*catalog.PRECISIONS, *catalog.PRECISION_ALIASES], like)
+    yield "precision", _PRECISIONS[name]
 
 
 def _environment(value: object) -> Said:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .catalog import Choice
+from .catalog import STRATEGIES, Choice
 from .fixes import Changes, Refused
 from .values import ALL
 
@@ -48,6 +48,9 @@ class Request:
             problem = f"{old.label} and {new.label} conflict: each sets {name}, and they differ."
             # Lightning 1.x put the general choice in `accelerator`, and the particular one in `plugins`.
             first, second = (old, new) if old.implied <= new.implied and old.flag != name else (new, old)
+            # Leaving out an object loses all its options, and num_processes=1 was only Lightning's default.
+            if (first.injected and not second.injected) or (second.flag, second.given) == ("num_processes", 1):
+                first, second = second, first
             raise Refused(problem).guessing([self.without([first]), self.without([second])])
 
     def forget(self, name: str) -> Setting | None:
@@ -88,10 +91,15 @@ def _agreed(name: str, exact: Setting, loose: Setting) -> Setting | None:
     elif name == "devices":
         agrees = one == other or (isinstance(one, tuple) and other in (len(one), ALL))
     elif name == "environment":
-        agrees = one == other or getattr(one, "name", None) == other
+        alike = type(one) is type(other) and not isinstance(one, str) and not _state(one) and not _state(other)
+        agrees = alike or one == other or getattr(one, "name", None) == other
     else:
         agrees = one == other
     return exact if agrees else None
+
+
+def _state(environment: object) -> object:
+    return getattr(environment, "__dict__", None)
 
 
 def _merged_strategy(exact: Choice, loose: Choice) -> Choice | None:
@@ -100,7 +108,9 @@ def _merged_strategy(exact: Choice, loose: Choice) -> Choice | None:
         return exact if exact.instance is loose.instance else None
     if exact.instance is None:
         return exact if exact == loose else None
-    same_options = all(exact.options.get(option) == value for option, value in loose.options.items())
+    # A family's own name leaves the options to the object.
+    asked = {} if loose is STRATEGIES[loose.family] else loose.options
+    same_options = all(exact.options.get(option) == value for option, value in asked.items())
     methods = {exact.start_method, loose.start_method} - {"subprocess"}
     if exact.name != loose.name or not same_options or len(methods) > 1:
         return None

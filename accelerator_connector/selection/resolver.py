@@ -93,7 +93,7 @@ class _Stages:
         precision = request.value("precision", "32-true")
         master_weights = self._decide(
             rules.PRECISION,
-            {"precision": precision, "strategy": choice.family, "accelerator": accelerator},
+            {"precision": precision, "strategy": choice.variant, "accelerator": accelerator},
             lambda: f"{request.label('precision')} does not work with {choice.name} on {accelerator}.",
         )
         sync_batchnorm = request.value("sync_batchnorm", False)

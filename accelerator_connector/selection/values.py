@@ -9,6 +9,8 @@ from typing import Any
 from ..errors import did_you_mean
 
 MOST_DEVICES = 1024
+# A few times more overflows the clocks of torch and of Python's threads.
+MOST_SECONDS = 10**9
 ALL = -1
 
 #: A count, ALL, or indices.
@@ -37,8 +39,9 @@ def is_left_out(value: object) -> bool:
     return value is None or (isinstance(value, str) and normal(value) == "auto")
 
 
-def unknown_name(value: object, kind: str, names: Collection[str]) -> BadValue:
-    hint = did_you_mean(normal(str(value)[:100]), names)
+def unknown_name(value: object, kind: str, names: Collection[str], like: str | None = None) -> BadValue:
+    """`like` is the name that was meant, where the closest spelling would mislead."""
+    hint = did_you_mean(like or normal(str(value)[:100]), names)
     meant = [name for name in names if repr(name) in hint]
     return BadValue(f"is not {kind}.{hint}", *meant, advice=f"The names are: {', '.join(names)}.")
 
@@ -68,6 +71,8 @@ def seconds(value: Any) -> float:
         amount = math.nan
     if isinstance(value, bool) or not 0 < amount < math.inf:
         raise BadValue("is not a number of seconds above 0.")
+    if amount > MOST_SECONDS:
+        raise BadValue(f"is over the limit of {MOST_SECONDS:,} seconds.", MOST_SECONDS)
     return amount
 
 

@@ -92,6 +92,18 @@ def test_a_malformed_variable_is_named_with_its_value(variable):
     assert f"{name}={value}" in refusal({**XLA_ON_CPU, **variable}, accelerator="tpu").problem
 
 
+@pytest.mark.parametrize("name", ["deepspeed_stage_1_offload", "deepspeed_stage_3_offload_nvme"])
+def test_an_offloaded_optimizer_in_bfloat16_is_refused_before_any_rank_starts(name):
+    for strategy in (name, Injected(name)):
+        assert refusal(strategy=strategy, precision="bf16-true").changes == {"precision": "bf16-mixed"}
+    for works in ("deepspeed_stage_3", "fsdp_cpu_offload"):
+        assert plan(strategy=works, precision="bf16-true").master_weights == "bfloat16"
+
+
+def test_a_fork_is_not_swapped_for_a_spawn():
+    assert "'fork'" in refusal(strategy=Injected("horovod", start_method="fork"), devices=2).problem
+
+
 def test_ddp_on_apple_silicon_takes_the_cpu_and_says_why():
     found = plan(machine=APPLE, strategy="ddp")
     assert found.device == "cpu"

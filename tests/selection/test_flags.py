@@ -162,6 +162,51 @@ def test_the_fix_for_lightnings_general_and_particular_choice_keeps_the_particul
     assert refusal(accelerator="ddp", plugins="ddp_sharded").changes == {"accelerator": None}
 
 
+def test_the_fix_for_a_conflict_keeps_the_gpus_and_the_users_object():
+    assert refusal(machine=GPUS, gpus=2, num_processes=1).changes == {"num_processes": None}
+    assert refusal(strategy=Injected("ddp", num_nodes=2), num_nodes=3).changes == {"num_nodes": None}
+
+
+@pytest.mark.parametrize(
+    ("flag", "given", "meant"),
+    [
+        ("strategy", "dpp", "ddp"),
+        ("strategy", "ddp_sharded_find_unused_parameters_false", "ddp_sharded"),
+        ("strategy", "ddp_find_unused_parameters_ture", "ddp_find_unused_parameters_true"),
+        ("precision", "fp16", "16-mixed"),
+        ("precision", "torch.bfloat16", "bf16-mixed"),
+        ("precision", "FP32", "32-true"),
+        ("timeout", 10**18, 10**9),
+    ],
+)
+def test_the_fix_is_what_was_meant_and_not_just_a_near_spelling(flag, given, meant):
+    assert refusal(**{flag: given}).changes == {flag: meant}
+
+
+def test_a_familys_name_leaves_the_options_to_the_object():
+    third = Injected("deepspeed_stage_3")
+    assert plan(strategy="deepspeed", plugins=[third]).options == {"stage": 3}
+    assert "conflict" in refusal(strategy="deepspeed_stage_2", plugins=[third]).problem
+
+
+def test_two_objects_of_one_environment_agree():
+    strategy = Injected("ddp", given_environment=SLURMEnvironment())
+    assert plan(srun(2), strategy=strategy, plugins=[SLURMEnvironment()]) == plan(srun(2), strategy="ddp")
+
+
+@pytest.mark.parametrize("devices", [2, "cuda:0", [0, 1], []])
+def test_parallel_devices_are_a_list_of_devices(devices):
+    assert "not a list of devices" in refusal(strategy=Injected("ddp", parallel_devices=devices)).problem
+
+
+def test_variables_may_be_given_as_numbers():
+    text = srun(2, 2, rank=3, CUDA_VISIBLE_DEVICES="0")
+    numbers = {name: int(value) if value.isdigit() else value for name, value in text.items()}
+    assert plan(numbers) == plan(text)
+    assert plan({"CUDA_VISIBLE_DEVICES": 2}, GPUS).world_size == 1
+    assert "not a mapping" in refusal("RANK=0").problem
+
+
 def test_values_that_agree_are_no_conflict():
     assert plan(machine=GPUS, accelerator="cuda", gpus=[1, 2], devices=2).devices == ("cuda:1", "cuda:2")
     injected = Injected("ddp_find_unused_parameters_false")

@@ -1,7 +1,7 @@
 """torch's DistributedDataParallel: every rank holds the whole model, and gradients are averaged."""
 
 import inspect
-from contextlib import AbstractContextManager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,7 +12,10 @@ from torch.optim import Optimizer
 from ..errors import ConfigurationError
 from ..selection.plan import Plan
 from .base import ParallelStrategy
+from .collectives import Collectives
+from .ddp_buckets import FixedBuckets
 from .engine import Engine, Site, Steps
+from .layers import Trainable, sparse_weights
 
 _ARGUMENTS = inspect.signature(DistributedDataParallel.__init__).parameters
 _OURS_TO_SET = {"self", "module", "device_ids", "output_device", "process_group", "device_mesh", "init_sync"}
@@ -39,48 +42,67 @@ class DDPSpawnStrategy(DDPStrategy):
 
 
 class DDPEngine(Engine):
+    """DDP averages only the parameters that were trainable when it was built, so each change builds another.
+
+    A change inside a step, or between its batches, comes too late for that. Those gradients are averaged one by one.
+    """
+
     _ddp: DistributedDataParallel | None = None
+    _retired: DistributedDataParallel | None = None
+    _has_unaveraged = _averages_one_by_one = False
 
     def wrap(self, steps: Steps, options: dict[str, Any]) -> None:
-        self._steps, self._options = steps, options
-        self._parameters = list(self.module.parameters())
-        self._trainable = [parameter.requires_grad for parameter in self._parameters]
-        self._unwrap()
-        if not any(self._trainable):
-            return
-        quiet_buffers = {} if "broadcast_buffers" in options else {_BUFFER_SWITCH: False}
-        settings: dict[str, Any] = {**quiet_buffers, **options}
-        self._ddp = DistributedDataParallel(_StepsOrNothing(steps), init_sync=False, **settings)
+        self._steps, self._options, self._trainable = steps, options, Trainable(self.module)
         # A loss of zero over all weights cannot stand in where it matters which weights a step touches, or how.
-        sparse = any(getattr(layer, "sparse", False) is True for layer in self.module.modules())
-        self.trains_in_lockstep |= sparse or self._ddp.find_unused_parameters or self._ddp.static_graph
+        touches_matter = options.get("find_unused_parameters") or options.get("static_graph")
+        self.trains_in_lockstep |= bool(touches_matter or sparse_weights(self.module))
+        self._current_wrapper()
+
+    def _current_wrapper(self) -> DistributedDataParallel | None:
+        if self._trainable.changed():
+            self._unwrap()
+            self._averages_one_by_one |= self._has_unaveraged
+        wanted = self._ddp is None and not self._averages_one_by_one
+        if wanted and any(parameter.requires_grad for parameter in self.module.parameters()):
+            quiet_buffers = {} if "broadcast_buffers" in self._options else {_BUFFER_SWITCH: False}
+            settings: dict[str, Any] = {**quiet_buffers, **self._options}
+            self._ddp = FixedBuckets(_StepsOrNothing(self._steps), init_sync=False, **settings)
+            self._ddp.require_backward_grad_sync = self.syncing
+        return self._ddp
 
     def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         # Without gradients there is nothing to reduce, so ranks may evaluate different numbers of batches.
-        ddp = self._current_wrapper() if torch.is_grad_enabled() else None
-        return self._steps(method, *args, **kwargs) if ddp is None else ddp(method, args, kwargs)
-
-    def _current_wrapper(self) -> DistributedDataParallel | None:
-        # DDP only averages the parameters that were trainable when it was built.
-        if [parameter.requires_grad for parameter in self._parameters] != self._trainable:
-            self.wrap(self._steps, self._options)
-        return self._ddp
-
-    def no_sync(self) -> AbstractContextManager[Any]:
+        if not torch.is_grad_enabled():
+            return self._steps(method, *args, **kwargs)
         ddp = self._current_wrapper()
-        return super().no_sync() if ddp is None else ddp.no_sync()
+        output = self._steps(method, *args, **kwargs) if ddp is None else ddp(method, args, kwargs)
+        if self._trainable.changed():
+            self._unwrap()
+            self._averages_one_by_one = True
+            self._retired = ddp or self._retired  # the output's backward may still look it up
+        return output
+
+    def set_syncing(self, enabled: bool) -> None:
+        super().set_syncing(enabled)
+        if self._ddp is not None:
+            self._ddp.require_backward_grad_sync = enabled
 
     def idle(self) -> None:
-        self.forward(_NO_BATCH).backward()
+        if (ddp := self._current_wrapper()) is not None:
+            ddp(_NO_BATCH, (), {}).backward()
+        self.finish_backward()
 
     def finish_backward(self) -> None:
-        if self._ddp is None:
-            return
-        try:
-            self._ddp._check_reducer_finalized()
-        except RuntimeError:
-            # torch would only notice in the next step, after this one had used gradients that were never averaged.
-            raise _unused_parameters(self.module, self.site.plan) from None
+        self._has_unaveraged = not self.syncing
+        if self._ddp is not None:
+            try:
+                self._ddp._check_reducer_finalized()
+            except RuntimeError:
+                # torch would only notice in the next step, after this one had used gradients that were never averaged.
+                raise _unused_parameters(self.module, self.site.plan) from None
+        elif self._averages_one_by_one and self.syncing:
+            self._averages_one_by_one, self._retired = False, None
+            _average_one_by_one(self.module, self.site.collectives)
 
     def abandon(self) -> None:
         self._unwrap()
@@ -101,6 +123,15 @@ class _StepsOrNothing(nn.Module):
         if method == _NO_BATCH:
             return _loss_of_zero(self.steps)
         return self.steps.forward(method, *args, **kwargs)
+
+
+def _average_one_by_one(module: nn.Module, collectives: Collectives) -> None:
+    parameters, sparse = list(module.parameters()), sparse_weights(module)
+    holders = collectives.all_reduce(torch.tensor([int(one.grad is not None) for one in parameters])).tolist()
+    for parameter in compress(parameters, holders):
+        mine = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        mean = collectives.all_reduce(mine / collectives.size)
+        parameter.grad = mean.to_sparse(1) if parameter in sparse else torch.empty_like(parameter).copy_(mean)
 
 
 def _loss_of_zero(module: nn.Module) -> Tensor:

@@ -4,8 +4,8 @@
 The gradients that an engine steps on are the mean, over its data shards, of those of the losses it was given.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -72,6 +72,8 @@ class Engine:
         self.scaler = site.scaler
         self.names = Names.of(module, optimizer)
         self.batchnorm: SyncedBatchNorm | None = None
+        #: False inside `no_sync`.
+        self.syncing = True
         first = next(chain(module.parameters(), module.buffers()), None)
         self._home = torch.device("cpu") if first is None or first.is_meta else first.device
         self._as_loaded = site.device.type == "cpu" and site.precision.inputs is None
@@ -117,9 +119,18 @@ class Engine:
     def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.module, method)(*args, **kwargs)
 
-    def no_sync(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
         """Covers a forward and its backward whose gradients need not be reduced yet."""
-        return nullcontext()
+        before = self.syncing
+        self.set_syncing(False)
+        try:
+            yield
+        finally:
+            self.set_syncing(before)
+
+    def set_syncing(self, enabled: bool) -> None:
+        self.syncing = enabled
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         (loss if self.scaler is None else loss * self.scaler.scale).backward(**options)
@@ -147,8 +158,7 @@ class Engine:
 
     def gradient_norm(self, order: float) -> Tensor:
         """The norm of the whole model's gradient, equal on all ranks."""
-        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in self.gradients()]
-        return nn.utils.get_total_norm([gradient for gradient in dense if gradient.numel()], order)
+        return norm_of(self.gradients(), order)
 
     def settle_gradients(self, factor: float) -> None:
         """Multiplies the gradients by `factor`, and undoes loss scaling."""
@@ -277,9 +287,16 @@ class Engine:
         self.module.zero_grad()
 
 
-def norm_over_shards(local_norm: Tensor, order: float, collectives: Collectives) -> Tensor:
+def norm_of(gradients: Iterable[Tensor], order: float) -> Tensor:
+    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+    return nn.utils.get_total_norm([gradient for gradient in dense if gradient.numel()], order)
+
+
+def norm_over_shards(local_norm: Tensor, order: float, site: Site) -> Tensor:
     """The norm of a vector of which each rank holds a different part."""
-    return torch.linalg.vector_norm(collectives.all_gather(local_norm), order)  # type: ignore[no-any-return]
+    # A rank without gradients has its norm of 0 on the CPU, and in another type.
+    norms = site.collectives.all_gather(local_norm.to(site.device, torch.float64))
+    return torch.linalg.vector_norm(norms, order).float()  # type: ignore[no-any-return]
 
 
 def is_sharded(module: nn.Module) -> bool:

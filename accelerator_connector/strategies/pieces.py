@@ -42,6 +42,12 @@ class Stored:
         return self.read(0, prod(self.shape)).reshape(self.shape)
 
 
+def as_bytes(contiguous: Tensor) -> Tensor:
+    """The same memory, as a flat tensor of bytes."""
+    # A lone element counts as contiguous whatever its stride, and `view` refuses all but 1.
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
 def map_leaves(tree: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
     """A copy of nested dicts, lists and tuples in which each leaf of type `kind` went through `change`."""
     if isinstance(tree, kind):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..errors import ConfigurationError
 from .chunks import join_outputs, samples_in, split_inputs
 from .engine import Steps
+from .layers import Trainable
 from .placement import place
 from .precision import Precision
 
@@ -40,6 +41,7 @@ class ReplicatedSteps(Steps):
             return super().forward(method, *args, **kwargs)
         chunks = split_inputs((args, kwargs), samples, len(self._devices))
         replicas = _Copier(self._devices, [size for size, _ in chunks], self._lock).copies(self.module)
+        trainable = Trainable(self.module)
         futures: list[Future[Any]] = []
         for thread, device, replica, (_, inputs) in zip(self._threads, self._devices, replicas, chunks, strict=False):
             futures.append(thread.submit(self._run, getattr(replica, method), inputs, device, torch.is_grad_enabled()))
@@ -48,6 +50,11 @@ class ReplicatedSteps(Steps):
                 wait(futures)
         wait(futures)
         outputs = [place(future.result(), self._devices[0]) for future in futures]
+        if trainable.changed():
+            raise ConfigurationError(
+                f"{method} froze or unfroze a weight, but it runs on copies that were made before.",
+                "Do that in a hook, such as on_train_batch_start, or use strategy='ddp'.",
+            )
         _keep_assignments(replicas[0], self.module)
         return join_outputs(outputs, [size for size, _ in chunks])
 

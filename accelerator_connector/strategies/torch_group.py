@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import ConfigurationError
 from ..launchers.job import Job
 from .collectives import Collectives, Reduction
+from .pieces import as_bytes
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
@@ -24,7 +25,8 @@ class TorchCollectives(Collectives):
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        on_gpu = dist.get_backend() == "nccl"
+        # A user's group may be "cuda:nccl", or have no named back end.
+        on_gpu = "cpu:" not in dist.get_backend_config()
         self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
     @classmethod
@@ -69,7 +71,7 @@ class TorchCollectives(Collectives):
         target = tensor.detach()
         carrier = target.to(self._device).contiguous()
         # As bytes, since neither back end knows every type.
-        dist.broadcast(carrier.view(-1).view(torch.uint8), source)
+        dist.broadcast(as_bytes(carrier), source)
         if carrier is not target:
             target.copy_(carrier)
 

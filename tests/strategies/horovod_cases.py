@@ -15,14 +15,11 @@ from accelerator_connector.strategies.horovod import gradients as horovod_gradie
 from accelerator_connector.testing import check_training, trials
 
 from ..helpers import QUIET, Regression, assert_same_weights, dataset, loader, train_plainly
+from .cases import Cases
 
 FLAGS = {"strategy": "horovod", "accelerator": "cpu"}
-CASES = {}
-
-
-def case(function):
-    CASES[function.__name__] = function
-    return function
+CASES = Cases()
+case = CASES.add
 
 
 def fit(model, batches, ckpt_path=None, **arguments):

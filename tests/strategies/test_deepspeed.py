@@ -262,12 +262,6 @@ def small_buckets_and_other_layouts_change_nothing(stage):
     assert trials.resume("layout.ckpt", flags) < 1e-5
 
 
-def in_a_scratch_folder(cases, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("ranks"))
-        return on_ranks(cases)
-
-
 def cases_of(functions, strategies):
     return {f"{name}-{function.__name__}": partial(function, name) for function in functions for name in strategies}
 
@@ -293,8 +287,8 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return in_a_scratch_folder(CASES, tmp_path_factory)
+def failures():
+    return on_ranks(CASES)
 
 
 @pytest.mark.timeout(600)

@@ -14,7 +14,7 @@ from accelerator_connector import ConfigurationError, Runtime, TrainModule
 from accelerator_connector.strategies import DeepSpeedStrategy
 from tests.helpers import Regression, assert_same_weights, loader, on_ranks, quiet_trainer, train_plainly
 
-from .test_deepspeed import STAGES, a_resume_with_dropout_is_bit_equal, cases_of, in_a_scratch_folder
+from .test_deepspeed import STAGES, a_resume_with_dropout_is_bit_equal, cases_of
 from .test_precision import an_overflow_on_one_rank_skips_the_step_and_the_scheduler, trains_like_plain_pytorch
 
 pytestmark = pytest.mark.backend("deepspeed")
@@ -272,8 +272,8 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return in_a_scratch_folder(CASES, tmp_path_factory)
+def failures():
+    return on_ranks(CASES)
 
 
 @pytest.mark.timeout(600)

@@ -19,13 +19,10 @@ from accelerator_connector.training.callbacks import Callback
 from ..helpers import Regression, assert_same_weights, dataset, loader, on_ranks, quiet_trainer, train_plainly
 from ..ports import free_port
 from ..processes import started
+from .cases import Cases
 
-CASES = {}
-
-
-def case(function):
-    CASES[function.__name__] = function
-    return function
+CASES = Cases()
+case = CASES.add
 
 
 def trainer_with(options=None, **arguments):
@@ -294,10 +291,8 @@ def models_that_fsdp_cannot_take_are_left_whole():
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("fsdp"))
-        return on_ranks(CASES)
+def failures():
+    return on_ranks(CASES)
 
 
 @pytest.mark.parametrize("name", CASES)

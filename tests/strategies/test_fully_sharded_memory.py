@@ -214,10 +214,8 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("fsdp"))
-        return on_ranks(CASES)
+def failures():
+    return on_ranks(CASES)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -51,10 +51,8 @@ def test_two_nodes_of_horovodrun_meet_with_no_address_and_keep_the_scripts_horov
 
 
 @pytest.fixture(scope="module")
-def failures_on_three_ranks(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("ranks"))
-        return on_ranks(CASES, devices=3)
+def failures_on_three_ranks():
+    return on_ranks(CASES, devices=3)
 
 
 @needs_horovod

@@ -132,6 +132,32 @@ def ranks_with_different_models_are_refused(strategy):
         trainer.fit(model, loader())
 
 
+def a_lone_element_with_a_stride_is_broadcast(strategy):
+    trainer, model = quiet_trainer(strategy=strategy), Regression()
+    model.register_buffer("lone", torch.full((1, 4), trainer.global_rank + 1.0)[:, 2])
+    trainer.fit(model, loader())
+    assert model.lone.tolist() == [1.0]
+
+
+def fused_sgd_is_refused(strategy):
+    model = Regression()
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), fused=True)
+    with pytest.raises(ConfigurationError, match="SGD without fused=True"):
+        fit(model, strategy)
+
+
+def optimizers_run_as_on_a_gpu(strategy):
+    """There they take lists of tensors, in which FSDP's shards lie beside the weights that stay whole."""
+    for options in ({"foreach": True}, {"fused": True}):
+        model, plain = Regression(), Regression()
+        for one in (model, plain):
+            one.gain = nn.Parameter(torch.tensor(1.0))
+            one.forward = lambda inputs, one=one: one.layers(inputs) * one.gain
+            one.configure_optimizers = lambda one=one, options=options: torch.optim.AdamW(one.parameters(), **options)
+        fit(model, strategy)
+        assert_same_weights(model, train_plainly(plain, whole_batches()))
+
+
 class Deep(Regression):
     def __init__(self):
         super().__init__()
@@ -187,6 +213,9 @@ CASES = {
         ),
         (few_gradients_wait_for_their_reduction, "ddp_sharded"),
         (ranks_with_different_models_are_refused, "ddp"),
+        (a_lone_element_with_a_stride_is_broadcast, "ddp"),
+        (fused_sgd_is_refused, "fsdp"),
+        (optimizers_run_as_on_a_gpu, "fsdp"),
     ]
 }
 

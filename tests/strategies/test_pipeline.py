@@ -15,13 +15,10 @@ from accelerator_connector.testing import check_checkpoints, check_training
 from accelerator_connector.training.callbacks import Callback
 
 from ..helpers import Regression, assert_same_weights, dataset, loader, on_ranks, quiet_trainer, train_plainly
+from .cases import Cases
 
-CASES = {}
-
-
-def case(function):
-    CASES[function.__name__] = function
-    return function
+CASES = Cases()
+case = CASES.add
 
 
 def trainer_with(options=None, **arguments):
@@ -234,10 +231,8 @@ def a_hand_written_loop_may_infer_but_not_train():
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("pipeline"))
-        return on_ranks(CASES)
+def failures():
+    return on_ranks(CASES)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -3,8 +3,8 @@
 import gc
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import deepspeed
@@ -57,9 +57,8 @@ class DeepSpeedEngine(Engine):
             self.sync_batchnorm()
         self._copy.adapt_norms()
         steps = _Steps(self.module, self.site.precision, self.site.device)
-        self._engine = deepspeed.initialize(model=steps, optimizer=self._flat, config=config, dist_init_required=False)[
-            0
-        ]
+        started = deepspeed.initialize(model=steps, optimizer=self._flat, config=config, dist_init_required=False)
+        self._engine = started[0]
         self._engine.set_gradient_accumulation_boundary(True)
         self._shares = self._find_shares(config)
         if self._flat is not None:
@@ -106,14 +105,9 @@ class DeepSpeedEngine(Engine):
         with setting(device_variables(self.site.device) if self._shards_weights else {}):
             return self._engine(method=method, args=args, kwargs=kwargs)[0]
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before = self._engine.is_gradient_accumulation_boundary()
-        self._engine.set_gradient_accumulation_boundary(False)
-        try:
-            yield
-        finally:
-            self._engine.set_gradient_accumulation_boundary(before)
+    def set_syncing(self, enabled: bool) -> None:
+        super().set_syncing(enabled)
+        self._engine.set_gradient_accumulation_boundary(enabled)
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         if others := sorted(options.keys() - {"retain_graph"}):
@@ -154,7 +148,7 @@ class DeepSpeedEngine(Engine):
         if limit != math.inf:
             parts, factor = [(part.float() * factor).clamp_(-limit, limit) for part in parts], 1.0
         local = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(parts, order, dtype=torch.float32)), order)
-        return norm_over_shards(local.to(self.site.device), order, self.site.collectives) * factor
+        return norm_over_shards(local, order, self.site) * factor
 
     def scale_gradients(self, factor: float | Tensor) -> None:
         self._stepper.factor *= float(factor)

@@ -10,12 +10,12 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from ...errors import ConfigurationError
 from ..collectives import Collectives
 from ..engine import Site
 from ..gather import gather
+from ..layers import NORMS, sparse_weights
 from ..meta import materialize_in_turn
 from ..naming import named_parameters
 from ..pieces import Piece
@@ -26,7 +26,6 @@ _PUT_ON_MODULES = (
     *("ds_", "_z3_", "_external_params", "_original_parameters", "all_parameters"),
     *("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"),
 )
-_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 def own_run(size: int, collectives: Collectives) -> tuple[int, int]:
@@ -37,7 +36,7 @@ def own_run(size: int, collectives: Collectives) -> tuple[int, int]:
 
 def working_type(module: nn.Module, site: Site) -> torch.dtype:
     """The type in which DeepSpeed computes. Without a `precision`, that of the trained parameters."""
-    if any(getattr(layer, "sparse", False) is True for layer in module.modules()):
+    if sparse_weights(module):
         raise ConfigurationError(
             "DeepSpeed cannot shard the sparse gradients of an embedding with sparse=True.",
             "Use sparse=False, or strategy='ddp'.",
@@ -94,7 +93,7 @@ class WorkingCopy:
     def adapt_norms(self) -> None:
         """torch's normalisations want their input and statistics in the type of their weight."""
         for layer in self._module.modules():
-            if isinstance(layer, _NORMS) and getattr(layer, "weight", None) in self.own_types:
+            if isinstance(layer, NORMS) and getattr(layer, "weight", None) in self.own_types:
                 self._undo.enter_context(layer.register_forward_pre_hook(_in_type_of_weight))
                 for buffer in filter(self._is_rounded, layer.buffers(recurse=False)):
                     self._round(buffer)

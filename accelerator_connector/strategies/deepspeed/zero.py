@@ -14,7 +14,9 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedP
 from torch import Tensor
 
 from ...errors import ConfigurationError
+from ..absent import absent_gradient, is_absent
 from ..collectives import Collectives
+from ..layers import as_trainable
 from .model import own_run
 
 
@@ -126,7 +128,7 @@ class WholeWeights(Shares):
     def _reduce_next(self) -> None:
         parameter = self._waiting.pop()
         if parameter.grad is None:
-            parameter.grad = torch.full_like(parameter, -0.0)
+            parameter.grad = absent_gradient(parameter)
         else:
             self.used.add(parameter)
         self._reduce(parameter, self._group_of[parameter])
@@ -162,8 +164,7 @@ class WholeWeights(Shares):
             zero._offload_unpublished_param_ids.clear()
 
     def nobody_used(self, gradient: Tensor) -> bool:
-        # A sum is -0 only if every term was.
-        return bool(((gradient == 0) & gradient.signbit()).all())
+        return is_absent(gradient)
 
     def held_run(self, parameter: Tensor) -> tuple[int, int]:
         return 0, parameter.numel()
@@ -207,8 +208,9 @@ class ShardedWeights(Shares):
         self._reduced = self._zero.is_gradient_accumulation_boundary()
 
     def finish_window(self) -> None:
-        if not self._reduced:
-            self._zero.overlapping_partition_gradients_reduce_epilogue()
+        if not self._reduced or not all(parameter.requires_grad for parameter in self.used):
+            with as_trainable(self.used):
+                self._zero.overlapping_partition_gradients_reduce_epilogue()
             self._reduced = True
 
     def gradients(self) -> list[Tensor]:
@@ -268,7 +270,7 @@ class ShardedWeights(Shares):
         if not values.numel():
             return values.clone()
         with tempfile.NamedTemporaryFile(dir=self._folder) as file:
-            file.write(values.detach().view(torch.uint8).numpy().data)
+            file.write(values.detach().cpu().view(torch.uint8).numpy().data)
             file.flush()
             return torch.from_file(file.name, shared=True, size=values.numel(), dtype=values.dtype)
 

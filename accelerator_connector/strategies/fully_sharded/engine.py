@@ -1,7 +1,7 @@
 """Trains a `ShardedModel`. Its parameters, gradients and optimizer state are DTensors."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ...errors import ConfigurationError
 from ..absent import is_absent, reduce_gradients
-from ..engine import Engine, Site, norm_over_shards
+from ..engine import Engine, Site, norm_of, norm_over_shards
 from ..naming import repoint
 from ..pieces import Piece, Stored, map_leaves
 from . import shards
@@ -37,7 +37,7 @@ class FullyShardedEngine(Engine):
         model.shard()
         self.adopt_parameters()
         self._order = CallOrder(module, model.blocks, site.collectives)
-        self._syncing, self._in_call = True, False
+        self._in_call = False
         self._attached: list[Any] = [
             self._order,
             *map(Recomputed, recomputed),
@@ -98,18 +98,9 @@ class FullyShardedEngine(Engine):
             self._model.reshard()
         return output
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before = self._syncing
-        self._sync(False)
-        try:
-            yield
-        finally:
-            self._sync(before)
-
-    def _sync(self, enabled: bool) -> None:
+    def set_syncing(self, enabled: bool) -> None:
         # Gradients that wait for the last batch would be whole on every rank, so within a replica they do not wait.
-        self._syncing = enabled
+        super().set_syncing(enabled)
         for unit in self._model.units:
             unit.module.set_requires_gradient_sync(enabled or self._options.reshard_after_forward, recurse=False)
             unit.module.set_requires_all_reduce(enabled, recurse=False)
@@ -121,7 +112,7 @@ class FullyShardedEngine(Engine):
 
     def finish_backward(self) -> None:
         self._model.root.finish_backward()
-        if self._syncing:
+        if self.syncing:
             collectives = self.site.collectives
             reduce_gradients(self._model.replicated, lambda flat: collectives.all_reduce(flat).div_(collectives.size))
 
@@ -148,20 +139,19 @@ class FullyShardedEngine(Engine):
             for gradient in super().gradients()
             if not any(coordinate[:-1] if isinstance(gradient, DTensor) else coordinate)
         ]
-        local = nn.utils.get_total_norm([gradient for gradient in counted if gradient.numel()], order)
-        return norm_over_shards(local.to(self.site.device, torch.float64), order, self.site.collectives).float()
+        return norm_over_shards(norm_of(counted, order), order, self.site)
 
     def update_weights(self) -> None:
         self._model.reshard()  # a gathered copy would outlive the update
         try:
             with implicit_replication() if self._model.replicated else nullcontext():
                 super().update_weights()
-        except RuntimeError as failure:
+        except (RuntimeError, AssertionError) as failure:
             if not any(sign in str(failure).lower() for sign in ("dtensor", "sharding")):
                 raise
             raise ConfigurationError(
                 f"{type(self.optimizer).__name__} uses an operation that torch cannot run on sharded weights.",
-                "Use an optimizer such as SGD or AdamW, or strategy='ddp_sharded', which keeps each weight whole.",
+                "Use AdamW, or SGD without fused=True, or strategy='ddp_sharded', which keeps each weight whole.",
             ) from failure
 
     def share_buffers(self) -> None:

@@ -9,18 +9,15 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.nn.modules.batchnorm import _NormBase
 
 from ...errors import ConfigurationError
 from ..engine import Site, Steps, refuse_sharded
+from ..layers import NORMS, sparse_weights
 from ..meta import materialize_in_turn
 from . import shards
 from .blocks import find_blocks
 from .options import Options
 from .unit import Unit
-
-# Autocast leaves these in float32, and their kernels refuse half-precision weights beside float32 inputs.
-_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 Slot = tuple[nn.Module, str]
 
@@ -85,7 +82,7 @@ class ShardedModel:
 
     def _stays_whole(self, parameter: nn.Parameter, slots: list[Slot]) -> bool:
         mixed = self._site.precision.compute is not None
-        return not parameter.dim() or not parameter.numel() or (mixed and isinstance(slots[0][0], _NORMS))
+        return not parameter.dim() or not parameter.numel() or (mixed and isinstance(slots[0][0], NORMS))
 
     def _shard_unit(self, module: nn.Module) -> None:
         site, options, replicated = self._site, self._options, set(self.replicated)
@@ -147,7 +144,7 @@ def _refuse_unfit(module: nn.Module, site: Site) -> None:
             f"This {kind} is already sharded, by fully_shard, by DTensors of its own or by another setup.",
             "Pass the plain model, once, and name its blocks with DDPFullyShardedStrategy(auto_wrap_policy=...).",
         )
-    if sparse := [path for path, layer in module.named_modules() if getattr(layer, "sparse", False) is True]:
+    if sparse := list(sparse_weights(module).values()):
         raise ConfigurationError(
             f"{sparse[0]!r} has sparse gradients, which FSDP cannot shard.", "Use sparse=False, or strategy='ddp'."
         )

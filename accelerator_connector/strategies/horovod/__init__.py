@@ -1,7 +1,6 @@
 """Horovod: every rank holds the whole model, and gradients are averaged while backward still runs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -58,25 +57,19 @@ class HorovodEngine(Engine):
     """Horovod's DistributedOptimizer is not used: it needs windows of one length, and steps unused parameters."""
 
     averager: Averager
-    _syncs = True
 
     def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         output = super().forward(method, *args, **kwargs)
         if torch.is_grad_enabled():  # afterwards, since the step itself may unfreeze parameters
-            self.averager.expect_backward(overlap=self._syncs)
+            self.averager.expect_backward(overlap=self.syncing)
         return output
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        outer, self._syncs = self._syncs, False
-        self.averager.overlaps = False
-        try:
-            yield
-        finally:
-            self._syncs = outer
+    def set_syncing(self, enabled: bool) -> None:
+        super().set_syncing(enabled)
+        self.averager.overlaps &= enabled
 
     def finish_backward(self) -> None:
-        if self._syncs:
+        if self.syncing:
             self.averager.average()
         else:
             self.averager.is_due = True

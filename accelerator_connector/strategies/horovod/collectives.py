@@ -15,6 +15,7 @@ from ...launchers.job import Job
 from ...launchers.patience import Patience
 from ...launchers.variables import setting
 from ..collectives import Collectives, Reduction
+from ..pieces import as_bytes
 
 INSTALL = "Build it against the installed torch: scripts/build-horovod.sh python, from accelerator-connector's source."
 # Horovod reduces none of these types.
@@ -128,9 +129,7 @@ class HorovodCollectives(Collectives):
             raise _broken(error) from None
 
     def _as_bytes(self, tensor: Tensor) -> Tensor:
-        flat = tensor.detach().to(self._device).contiguous().view(-1)
-        # A tensor of one element counts as contiguous whatever its stride.
-        return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+        return as_bytes(tensor.detach().to(self._device).contiguous())
 
 
 def uncarried(carrier: Tensor, like: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ...errors import ConfigurationError
+from ..layers import sparse_weights
 from .collectives import HorovodCollectives, uncarried
 
 _GROUP_BYTES = 16 * 2**20
@@ -67,13 +68,13 @@ class Averager:
 
     def _form_groups(self) -> None:
         self.remove_hooks()
-        sparse = {id(layer.weight) for layer in self._module.modules() if _has_sparse_gradient(layer)}
+        sparse = sparse_weights(self._module)
         trained = [parameter for parameter in self._parameters if parameter.requires_grad and parameter.numel()]
-        self._sparse = [parameter for parameter in trained if id(parameter) in sparse]
+        self._sparse = [parameter for parameter in trained if parameter in sparse]
         self._groups = []
         filling: dict[torch.dtype, int] = {}
         for parameter in reversed(trained):  # roughly the order in which backward reaches them
-            if id(parameter) in sparse:
+            if parameter in sparse:
                 continue
             kind = self._collectives.carrier_type(parameter.dtype, self._compress)
             if kind not in filling or self._groups[filling[kind]].bytes >= _GROUP_BYTES:
@@ -105,7 +106,9 @@ class Averager:
         collectives, index = self._collectives, len(self._sent)
         group = self._groups[index]
         carriers = [collectives.carrier(_dense_gradient(parameter), self._compress) for parameter in group.parameters]
-        carriers.append(carriers[0].new_tensor([parameter.grad is not None for parameter in group.parameters]))
+        flags = [parameter.grad is not None for parameter in group.parameters]
+        # Copying the flags to a GPU waits for it.
+        carriers.append(carriers[0].new_ones(len(flags)) if all(flags) else carriers[0].new_tensor(flags))
         # A sum in float16 could overflow where the mean does not, so there the division comes first.
         scale = {"prescale_factor" if group.kind == torch.float16 else "postscale_factor": 1 / collectives.size}
         name = f"{self._name}.{index}"
@@ -119,10 +122,6 @@ class Averager:
             if found := sorted((one for one in every if one is not None), key=lambda one: one.is_sparse):
                 mean = sum(found[1:], found[0]) / self._collectives.size
                 parameter.grad = (mean.coalesce() if mean.is_sparse else mean).to(parameter.device)
-
-
-def _has_sparse_gradient(layer: nn.Module) -> bool:
-    return isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse
 
 
 def _dense_gradient(parameter: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 
 from ...errors import ConfigurationError
 from ..chunks import samples_in, split_inputs
-from ..engine import Engine, Site, Weigh, norm_over_shards
+from ..engine import Engine, Site, Weigh, norm_of, norm_over_shards
+from ..layers import Trainable
 from ..naming import named_parameters, own_name
 from ..placement import map_tensors
 from .flow import Flow, same_values
@@ -46,7 +47,7 @@ class PipelineEngine(Engine):
         self._last = len(stages) - 1
         self._microbatches = options.microbatches or 4 * len(stages)
         self._least_size = 2 if any(isinstance(layer, _BatchNorm) for layer in module.modules()) else 1
-        self._weighted = False
+        self._weighted, self._trainable = False, Trainable(module)
         lent = [(vars(layer), name) for layer in module.modules() for name in ("log", "log_dict")]
         self._logs = [(own, name, own[name]) for own, name in lent if name in own and "_running_on" in own]
         vars(self._layers)["forward"] = self._called_by_a_hook
@@ -119,6 +120,7 @@ class PipelineEngine(Engine):
 
     def _lead_training(self, arguments: tuple[Any, ...], weigh: Weigh, totals: Tensor) -> None:
         batch, *rest = arguments
+        self._trainable.changed()  # hooks run on every rank
         samples = samples_in(batch) or 1
         count = count_microbatches(samples, self._microbatches, self._least_size)
         parts = [batch] if count == 1 else [part for _, part in split_inputs(batch, samples, count)]
@@ -148,6 +150,11 @@ class PipelineEngine(Engine):
 
         with self._logging_as(samples=samples // count):
             self._flow.lead(inputs, finish)
+        if any(self._holdings.users[parameter] != (self._last,) for parameter in self._trainable.changed()):
+            raise ConfigurationError(
+                "training_step froze or unfroze a weight of another stage, but it runs on the last rank alone.",
+                "Do that in a hook, such as on_train_batch_start.",
+            )
 
     @contextmanager
     def _logging_as(self, samples: int) -> Iterator[None]:
@@ -196,9 +203,7 @@ class PipelineEngine(Engine):
         assert self.optimizer is not None
         members = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         counted = [one.grad for one in members if one.grad is not None and self._holdings.speaks_for(one)]
-        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in counted]
-        local = nn.utils.get_total_norm([gradient for gradient in dense if gradient.numel()], order)
-        return norm_over_shards(local.to(self.site.device, torch.float64), order, self.site.collectives).float()
+        return norm_over_shards(norm_of(counted, order), order, self.site)
 
     def share_buffers(self) -> None:
         self._holdings.share_buffers()

@@ -1,8 +1,8 @@
 """FairScale's OSS and ShardedDataParallel. No other file imports FairScale."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from ...errors import ConfigurationError
 from ..absent import absent_gradient, is_absent
 from ..engine import Engine, Site, Steps, norm_over_shards
+from ..layers import as_trainable
 
 _MOST_BYTES_IN_FLIGHT = 64 * 2**20
 
@@ -42,15 +43,12 @@ class ShardedEngine(Engine):
     def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return super().forward(method, *args, **kwargs)
-        return self._wrapper(method, *args, **kwargs)
+        output = self._wrapper(method, *args, **kwargs)
+        self._wrapper.follow_freezing()  # the step itself may have unfrozen a layer
+        return output
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self._wrapper.syncing = self._wrapper.syncing, False
-        try:
-            yield
-        finally:
-            self._wrapper.syncing = before
+    def set_syncing(self, enabled: bool) -> None:
+        self.syncing = self._wrapper.syncing = enabled
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         self._wrapper.expect_backward()
@@ -60,21 +58,20 @@ class ShardedEngine(Engine):
         self._wrapper.reduce_the_rest()
 
     def idle(self) -> None:
-        if self._wrapper._detect_train_change():
-            self._wrapper.refresh_trainable()
+        self._wrapper.follow_freezing()
         self._wrapper.expect_backward()
         self.finish_backward()
 
     def gradient_norm(self, order: float) -> Tensor:
         # OSS.clip_grad_norm remembers which parameters had a gradient in its first call, so it is not used.
-        local = super().gradient_norm(order).to(self.site.device, torch.float64)
-        return norm_over_shards(local, order, self.site.collectives).float()
+        return norm_over_shards(super().gradient_norm(order), order, self.site)
 
     def update_weights(self) -> None:
         assert self.optimizer is not None
         # OSS writes its own copy of the settings over the optimizer's, where a scheduler has just put new ones.
         OSS._sync_param_groups(self.optimizer.param_groups, self._oss.param_groups)
         self._oss.step()
+        self._wrapper.awaits_step = False
 
     def zero_grad(self) -> None:
         self._wrapper.forget_gradients()
@@ -110,13 +107,21 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
             warn_on_trainable_params_changed=False,
         )
         self.syncing = True
+        #: Gradients have been made since the last step.
+        self.awaits_step = False
         self._reduced = False
+        self._reference_trainable_mask = [parameter.requires_grad for parameter in self._all_params]
         self.refresh_trainable()
+
+    def follow_freezing(self) -> None:
+        if self._detect_train_change():
+            self.refresh_trainable()
 
     def refresh_trainable(self) -> None:
         self._reducers: dict[Tensor, Callable[[], None]] = {}
         self._grad_to_be_reduced: list[bool] = []
-        super().refresh_trainable()
+        with as_trainable(compress(self._all_params, self._reference_trainable_mask)):
+            super().refresh_trainable()
         # The last to be reduced come first. Like DDP, this expects backward to run against the order of registration.
         self._order = [parameter for parameter in self.module.parameters() if parameter in self._reducers]
         self._owned = [parameter for parameter in self._order if self._trainable_param_to_rank[parameter] == self._rank]
@@ -124,7 +129,11 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
 
     def _detect_train_change(self) -> bool:
         trainable = [parameter.requires_grad for parameter in self._all_params]
-        before, self._reference_trainable_mask = self._reference_trainable_mask, trainable
+        before = self._reference_trainable_mask
+        if self.awaits_step and trainable != before:
+            # One that was frozen between two batches still has a gradient to reduce, and new values to send.
+            trainable = [now or then for now, then in zip(trainable, before, strict=True)]
+        self._reference_trainable_mask = trainable
         return trainable != before
 
     def _get_reduce_fn(self, index: int, param: Tensor, dst_rank: int) -> Callable[..., None]:
@@ -162,6 +171,7 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
             self._reduced = False
 
     def reduce_the_rest(self) -> None:
+        self.awaits_step = True
         if not self.syncing:
             return
         absent = {parameter for parameter in self._waiting if parameter.grad is None}
@@ -180,7 +190,7 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
     def forget_gradients(self) -> None:
         for parameter in self._order:
             parameter.grad = None
-        self._reduced = False
+        self._reduced = self.awaits_step = False
 
     def remove_hooks(self) -> None:
         while self._grad_hooks:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...launchers.job import Job
 from ..collectives import Collectives, Reduction
+from ..pieces import as_bytes
 
 # The job's watch names the rank that stalled, and must get there before gloo's own time-out.
 _EXTRA_SECONDS = 2
@@ -32,13 +33,13 @@ class HostCollectives(Collectives):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         rows = torch.empty((self.size, *tensor.shape), dtype=tensor.dtype)
-        self._group.allgather([_as_bytes(row) for row in rows], _as_bytes(_on_host(tensor))).wait()
+        self._group.allgather([as_bytes(row) for row in rows], as_bytes(_on_host(tensor))).wait()
         return rows.to(tensor.device)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         sending = self.rank == source
         carrier = _on_host(tensor) if sending else torch.empty(tensor.shape, dtype=tensor.dtype)
-        self._group.broadcast(_as_bytes(carrier), source).wait()
+        self._group.broadcast(as_bytes(carrier), source).wait()
         if not sending:
             with torch.no_grad():
                 tensor.copy_(carrier)
@@ -46,8 +47,3 @@ class HostCollectives(Collectives):
 
 def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().contiguous()
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    """gloo does not know every type."""
-    return tensor.view(-1).view(torch.uint8)

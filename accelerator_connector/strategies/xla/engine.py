@@ -4,8 +4,8 @@ The same cuts in every step give the same graphs, which XLA compiles once. Nothi
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
@@ -55,7 +55,6 @@ class XLAEngine(Engine):
         super().__init__(module, optimizer, site)
         self._average = average
         self._finds_unused = bool(options.get("find_unused_parameters"))
-        self._syncing = True
         self._backward_is_pending = False
         #: Which of the optimizer's parameters were trainable when the ranks last agreed, and which had gradients.
         self._trainable: list[bool] | None = None
@@ -100,20 +99,12 @@ class XLAEngine(Engine):
             self._run_graph()
         return output
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self._syncing = self._syncing, False
-        try:
-            yield
-        finally:
-            self._syncing = before
-
     def backward(self, loss: Tensor, **options: Any) -> None:
         with _autograd_in_this_thread():
             super().backward(loss, **options)
 
     def finish_backward(self) -> None:
-        if not self._syncing:
+        if not self.syncing:
             self._run_graph()
         elif self.site.collectives.size > 1:
             self._average_gradients()

@@ -16,6 +16,7 @@ from torch import Tensor
 from xxhash import xxh3_64
 
 from ...errors import CheckpointError
+from ...strategies.pieces import as_bytes
 from .folder import Folder
 from .metadata import BLOCK, Metadata, Shard, damaged
 
@@ -83,8 +84,7 @@ def header(tensors: Iterable[tuple[str, torch.dtype, tuple[int, ...]]], notes: d
 
 def bytes_of(flat: Tensor) -> memoryview:
     """The memory of a contiguous 1-d tensor on the host."""
-    # A lone element may have any stride, which `view` refuses.
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+    return as_bytes(flat).numpy().data
 
 
 def _contents(entries: list[Entry]) -> Iterator[memoryview]:

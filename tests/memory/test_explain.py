@@ -140,7 +140,9 @@ def config_folder(text, encoding="utf-8"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_hugging_face_folder_needs_only_its_config(explain, encoding):
-    text = json.dumps({**GPT2, "dtype": "bfloat16"}, indent=2).replace("\n", "\r\n")
+    text = json.dumps({**GPT2, "dtype": "bfloat16", "attn_implementation": "flash_attention_2"}, indent=2).replace(
+        "\n", "\r\n"
+    )
     printed = json.loads(explain("--model", config_folder(text, encoding), "--json", *CLUSTER).out)["memory"]
     # GPT-2's published count, with its tied head counted once.
     assert printed["strategies"]["ddp"]["parameters"] == 4 * 124_439_808
@@ -164,8 +166,9 @@ def test_a_batch_of_tokens_adds_activations(explain):
     ("text", "message"),
     [
         ("{", "is not JSON"),
+        pytest.param('{"n_embd": ' + "9" * 5000 + "}", "is not JSON", id="endless-number"),
         ("[]", "has no model_type"),
-        ('{"model_type": "lama"}', "Did you mean 'llama'"),
+        ('{"model_type": "LAMA"}', "Did you mean 'llama'"),
         ('{"model_type": "mine", "auto_map": {"AutoConfig": "code.Mine"}}', "own code is never run"),
         ('{"model_type": "gpt2", "n_layer": 1000000000}', "over the limit of 2,000 layers"),
         ('{"model_type": "gpt2", "n_embd": 7}', "No model can be built"),

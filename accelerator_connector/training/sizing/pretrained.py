@@ -17,6 +17,7 @@ _CONFIG = "config.json"
 _MOST_BYTES = 2**22
 _MOST_LAYERS = 2000
 _LAYERS = re.compile(r"(^|_)(layers?|depth)$")
+_KERNELS = re.compile(r"(attn|experts)_implementation")
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}(/[A-Za-z0-9][\w.-]{0,95})?")
 _HUB_ADDRESS = re.compile(r"^(https://)?huggingface\.co/")
 _FORMS = "Give a size such as 7B, a folder with a config.json, or the name of a model on the Hugging Face Hub."
@@ -34,7 +35,7 @@ def from_config(source: str) -> "nn.Module":
     if kind not in transformers.CONFIG_MAPPING:
         raise ConfigurationError(
             f"{path} has the model_type {shown(kind)}, which transformers {transformers.__version__} does not know."
-            f"{did_you_mean(kind[:100], transformers.CONFIG_MAPPING.keys())}",
+            f"{did_you_mean(kind[:100].lower(), transformers.CONFIG_MAPPING.keys())}",
             "Upgrade transformers, or give the model's size, such as --model 7B. A model's own code is never run.",
         )
     transformers.logging.set_verbosity_error()
@@ -100,12 +101,19 @@ def _config_path(source: str) -> str:
 def _read(path: str) -> dict[str, Any]:
     text = decode(read_bytes(path, "model config", _MOST_BYTES))
     try:
-        settings = json.loads(text, object_pairs_hook=lambda pairs: _within_limits(dict(pairs), path))
-    except (json.JSONDecodeError, RecursionError) as failure:
+        settings = json.loads(text, object_pairs_hook=lambda pairs: _within_limits(_without_kernels(pairs), path))
+    except ConfigurationError:
+        raise
+    except (ValueError, RecursionError) as failure:
         raise ConfigurationError(f"{path} is not JSON ({failure}).", "Correct the file.") from None
     if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
         raise ConfigurationError(f"{path} has no model_type, so it is not a transformers config.", _FORMS)
     return settings
+
+
+def _without_kernels(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The named kernels may need a GPU, and transformers would fetch and run one that is named by its repository."""
+    return {name: value for name, value in pairs if not _KERNELS.search(name)}
 
 
 def _within_limits(settings: dict[str, Any], path: str) -> dict[str, Any]:

@@ -37,6 +37,14 @@ class MostlyFrozen(MLP):
         self.layers[:-2].requires_grad_(False)
 
 
+class Lopsided(MLP):
+    """One layer has most of the weights, and more than DeepSpeed's bucket holds."""
+
+    def __init__(self):
+        super().__init__(width=200, depth=0)
+        self.layers.extend([nn.Linear(200, 1300), nn.ReLU(), nn.Linear(1300, 1000), nn.ReLU(), nn.Linear(1000, 200)])
+
+
 class TiedTransformer(Sized):
     def __init__(self, words=1000, width=64, depth=6):
         super().__init__()
@@ -63,4 +71,4 @@ class TiedTransformer(Sized):
 
 MODELS = {"mlp": MLP, "tied": TiedTransformer, "frozen": MostlyFrozen}
 # Larger than DeepSpeed's bucket, with tensors that its stage 3 does not keep whole.
-BUILDERS = {**MODELS, "wide": partial(MLP, width=640, depth=10)}
+BUILDERS = {**MODELS, "wide": partial(MLP, width=640, depth=10), "lopsided": Lopsided}

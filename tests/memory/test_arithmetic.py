@@ -41,6 +41,18 @@ def test_bytes_a_parameter_on_eight_ranks(arguments, bytes_a_parameter):
     assert (found.parameters / 1e9, found.gradients / 1e9, found.optimizer / 1e9) == bytes_a_parameter
 
 
+def test_hybrid_sharding_takes_the_nodes_from_an_object_or_says_that_it_lacks_them():
+    told = estimate_memory(BILLION, Injected("fsdp", options={"hybrid": True}, num_nodes=2), 8)
+    untold = estimate_memory(BILLION, "fsdp_hybrid", 8)
+    assert (told.parameters, untold.parameters) == (1e9, 0.5e9)
+    assert ["Without num_nodes" in str(found) for found in (told, untold)] == [False, True]
+
+
+def test_a_pipelines_stage_casts_only_its_own_weights():
+    whole, stage = (estimate_memory(BILLION, "pipeline", ranks, "bf16-mixed") for ranks in (1, 8))
+    assert stage.peak == whole.peak / 8
+
+
 def test_frozen_parameters_have_no_gradient_or_state():
     found = estimate_memory(ModelSize("1B", trainable="10M"))
     assert (found.parameters, found.gradients, found.optimizer) == (4e9, 4e7, 8e7)
@@ -67,7 +79,7 @@ def test_every_name_has_an_estimate_that_says_what_it_leaves_out(name):
 
 
 @pytest.mark.parametrize(
-    "given", [1_500_000_000, 1.5e9, "1.5B", " 1.5 b ", "1500M", "1.5 Billion", "1,500,000,000", "1.5e9"]
+    "given", [1_500_000_000, 1.5e9, "1.5B", " 1.5 b ", "1500M", "1.5 Billion", "1.5\u00a0bn", "1,500,000,000", "1.5e9"]
 )
 def test_a_size_as_people_write_it(given):
     assert ModelSize(given) == ModelSize(parameters=1_500_000_000)
@@ -89,6 +101,7 @@ def test_what_is_no_size_is_refused(given):
         ({"world_size": 0}, "world_size=0 is not"),
         ({"world_size": 8, "num_nodes": 3}, "cannot divide among num_nodes=3"),
         ({"world_size": 8, "strategy": "single_device"}, "which has one rank"),
+        ({"world_size": 8, "strategy": Injected("fsdp", options={"hybrid": 16})}, "groups of hybrid=16"),
         ({"batch": [1]}, "known only by its size"),
         ({"model": object}, "neither a ModelSize nor an nn.Module"),
     ],

@@ -19,7 +19,7 @@ def state_cases(strategies, ranks):
 
 
 def peak_cases(strategies):
-    shapes = [("tied", "32-true", 256, 1), ("mlp", "bf16-mixed", 256, 2), ("wide", "32-true", 2, 1)]
+    shapes = [("tied", "32-true", 256, 1), ("mlp", "bf16-mixed", 256, 2), ("wide", "32-true", 2, 1), ("lopsided",)]
     return tuple(Case(strategy, *shape) for strategy in strategies for shape in shapes)
 
 

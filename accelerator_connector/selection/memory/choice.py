@@ -1,7 +1,7 @@
 """Asks the memory table about a plan and a model."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...tables import Refuse
 from ..catalog import STRATEGIES
@@ -29,14 +29,19 @@ class Verdict(NamedTuple):
         """The ranks, their devices and their launcher stay as they are."""
         earlier = plan.memory.warning if plan.memory else None
         warnings = [text for text in plan.warnings if text != earlier]
-        changes: dict[str, Any] = {
-            "decisions": (*(step for step in plan.decisions if step.table != MEMORY.name), self.decision),
-            "warnings": (*warnings, self.warning) if self.warning else tuple(warnings),
-        }
+        decisions = [step for step in plan.decisions if step.table != MEMORY.name] if plan.memory else plan.decisions
+        # `replace` would take as long as two estimates.
+        applied = object.__new__(Plan)
+        vars(applied).update(
+            vars(plan),
+            memory=self,
+            decisions=(*decisions, self.decision),
+            warnings=(*warnings, self.warning) if self.warning else tuple(warnings),
+        )
         if self.chosen:
             choice = STRATEGIES[self.chosen]
-            changes.update(strategy=choice.name, family=choice.family, options=dict(choice.options))
-        return replace(plan, memory=self, **changes)
+            vars(applied).update(strategy=choice.name, family=choice.family, options=dict(choice.options))
+        return applied
 
 
 def is_auto(plan: Plan) -> bool:
@@ -56,9 +61,8 @@ def judge(sizer: Sizer, may_move: bool) -> Verdict:
     fitting = planned if budget is not None and sizer.planned.peak <= budget else None
     if may_move and limit and budget and not fitting:
         fitting = _climb(sizer, tried, budget)
-        least = min(tried, key=lambda name: tried[name].peak)
         # The headroom is a precaution, and no reason to refuse a job that may well run.
-        fitting = fitting or (least if tried[least].peak <= limit else None)
+        fitting = fitting or (least if tried[least := _least(tried)].peak <= limit else None)
     case = {
         "limit": "unknown" if limit is None else "known",
         "asked": "auto" if may_move else "named",
@@ -67,7 +71,7 @@ def judge(sizer: Sizer, may_move: bool) -> Verdict:
     }
     row = MEMORY.find(case)
     if isinstance(row.outcome, Refuse):
-        least = min(tried, key=lambda name: tried[name].peak)
+        least = _least(tried)
         advice, guesses = remedies(sizer, least, budget or 0)
         problem = f"{row.reason} {shortfall(sizer, least, tried[least])} [{MEMORY.name} table, row {row.id}]"
         raise Refused(problem, f"{advice} {row.outcome.fix}").guessing(guesses)
@@ -87,6 +91,10 @@ def _climb(sizer: Sizer, tried: dict[str, MemoryEstimate], budget: float) -> str
             if tried[name].peak <= budget:
                 return name
     return None
+
+
+def _least(tried: dict[str, MemoryEstimate]) -> str:
+    return min(tried, key=lambda name: tried[name].peak)
 
 
 def _figures(sizer: Sizer, tried: dict[str, MemoryEstimate]) -> str:

@@ -1,7 +1,7 @@
 """The bytes that one rank needs: what its strategy holds, laid over the course of a step."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...errors import ConfigurationError
 from ..catalog import FAMILIES, STRATEGIES
@@ -9,12 +9,13 @@ from ..fixes import shown, with_proven_fix
 from ..flags import parse
 from ..values import whole_number
 from .holding import Holding, Setup
-from .model import Model, ModelSize, Moment, described, size_text
+from .model import Model, ModelSize, described, size_text
 from .schemes import SCHEMES
 from .shares import Shares
 
 LEFT_OUT = "Activations are left out, since there is no example batch."
 MOST_RANKS = 2**24
+_ONE_NODE = "Without num_nodes, hybrid sharding is counted as if all ranks were on one node."
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def estimate_memory(
     optimizer: object = None,
     *,
     batch: object = None,
-    num_nodes: int = 1,
+    num_nodes: int | None = None,
     accelerator: str | None = None,
     accumulate_grad_batches: int = 1,
 ) -> MemoryEstimate:
@@ -71,6 +72,12 @@ def estimate_memory(
     if ranks % nodes or (ranks > 1 and FAMILIES[choice.family].rank_for_each == "one"):
         problem = f"divide among num_nodes={nodes}" if ranks % nodes else f"run {choice.name}, which has one rank"
         raise ConfigurationError(f"world_size={ranks} cannot {problem}.", "Give the number of ranks on all nodes.")
+    hybrid = choice.options.get("hybrid", False)
+    if ranks % (hybrid or 1):
+        raise ConfigurationError(
+            f"world_size={ranks} cannot divide into groups of hybrid={hybrid}.",
+            "Give the number of ranks on all nodes.",
+        )
     kind = request.value("accelerator") or _likely_accelerator(model)
     setup = Setup(
         choice.family,
@@ -82,21 +89,23 @@ def estimate_memory(
         _count("accumulate_grad_batches", accumulate_grad_batches) > 1,
     )
     found = described(model, optimizer, batch, choice.options)
-    return estimate(found, setup, Shares(found, setup.precision, setup.accelerator))
+    result = estimate(found, setup, Shares(found, setup.precision, setup.accelerator))
+    guessed = hybrid is True and "num_nodes" not in request.settings
+    return replace(result, notes=(*result.notes, _ONE_NODE)) if guessed else result
 
 
 def estimate(model: Model, setup: Setup, shares: Shares) -> MemoryEstimate:
     """`shares` are the model's, in the setup's precision and on its accelerator."""
     held = SCHEMES[setup.family](shares, setup)
     measured = model.moments(held.computes_in, setup.accelerator, bool(setup.options.get("activation_checkpointing")))
-    activations = measured[0].live if measured else 0
+    activations = round(measured[0].live * held.layers) if measured else 0
     all_along = held.keeps_gradients or setup.accumulates
     borrowed = max(held.stepping, held.closing)
     most = held.gradients + borrowed
-    for moment in measured or _without_a_batch(shares, held):
-        working = moment.live + moment.waiting * held.waiting + (held.inside if moment.in_a_block else held.outside)
+    for live, arrived, waiting, in_a_block in measured or _without_a_batch(shares, held):
+        working = live * held.layers + waiting * held.waiting + (held.inside if in_a_block else held.outside)
         borrowed = max(borrowed, working - activations)
-        most = max(most, working + held.gradients * (1 if all_along else moment.arrived))
+        most = max(most, working + held.gradients * (1 if all_along else arrived))
     parameters, gradients, optimizer = round(held.parameters), round(held.gradients), round(held.optimizer)
     standing = model.buffers + round(held.standing)
     return MemoryEstimate(
@@ -111,11 +120,11 @@ def estimate(model: Model, setup: Setup, shares: Shares) -> MemoryEstimate:
     )
 
 
-def _without_a_batch(shares: Shares, held: Holding) -> tuple[Moment, Moment]:
-    """The start and the end of a backward pass. Autocast's half-precision weights are kept for it."""
+def _without_a_batch(shares: Shares, held: Holding) -> tuple[tuple[float, float, float, bool], ...]:
+    """The `Moment`s that start and end a backward pass. Autocast's half-precision weights are kept for it."""
     casts = 2 * shares.whole.elements if (held.computes_in or "").endswith("mixed") else 0
     waiting = shares.outside.trained + shares.block.trained if held.waiting else 0
-    return Moment(round(casts), 0, 0, False), Moment(0, 1, round(waiting), True)
+    return (casts, 0, 0, False), (0, 1, waiting, True)
 
 
 def _likely_accelerator(model: object) -> str:

@@ -54,6 +54,8 @@ class Holding(NamedTuple):
     keeps_gradients: bool = False
     #: What was moved to the host.
     offloaded: float = 0
+    #: The share of the model's layers that run here.
+    layers: float = 1
 
     def without(self, moved: list[str], to_the_host: bool = True) -> "Holding":
         """With these fields offloaded. An optimizer steps where its state is."""

@@ -15,9 +15,9 @@ from .optimizers import NO_COST, Cost, first_cost, notes_on
 OUTSIDE = -1
 
 _MOST_PARAMETERS = 10**15
-_COUNT = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e\+?[0-9]{1,2})? *(k|m|b|t|thousand|million|billion|trillion)?")
+_COUNT = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e\+?[0-9]{1,2})? *(k|m|b|bn|t|thousand|million|billion|trillion)?")
 _GROUPED = re.compile(r"[0-9]{1,3}([,_ ][0-9]{3})+")
-_SCALES = {"k": 3, "thousand": 3, "m": 6, "million": 6, "b": 9, "billion": 9, "t": 12, "trillion": 12, None: 0}
+_SCALES = {"k": 3, "thousand": 3, "m": 6, "million": 6, "b": 9, "bn": 9, "billion": 9, "t": 12, "trillion": 12}
 # Transformers have about 12 x layers x width^2 parameters, and are about 128 times as wide as they are deep.
 _PARAMETERS_PER_LAYERS_CUBED = 12 * 128**2
 # Only a caller who holds a module gets here, so torch is loaded already.
@@ -119,9 +119,9 @@ def read_count(value: object) -> float | None:
     """A number, or text such as "7B", "1.5 billion", "7e9" or "124,000,000"."""
     if not isinstance(value, str):
         return None if isinstance(value, bool) or not hasattr(value, "__float__") else float(value)
-    text = value.strip().lower()
+    text = " ".join(value.lower().split())
     found = _COUNT.fullmatch(re.sub("[,_ ]", "", text) if _GROUPED.fullmatch(text) else text)
-    return found and float(round(float(found[1][:30] + (found[2] or "")) * 10 ** _SCALES[found[3]], 3))
+    return found and float(round(float(found[1][:30] + (found[2] or "")) * 10 ** _SCALES.get(found[3], 0), 3))
 
 
 def _checked(name: str, value: object, least: int, most: int) -> int:

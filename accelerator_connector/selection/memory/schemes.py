@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from .holding import HALF, Holding, Setup
-from .shares import Share, Shares
+from .shares import Shares
 from .zero import deepspeed
 
 
@@ -38,33 +38,41 @@ def _fully_sharded(shares: Shares, setup: Setup) -> Holding:
     hybrid = setup.options.get("hybrid")
     offloads = setup.options.get("cpu_offload") and setup.accelerator != "cpu"
     ranks = (setup.ranks_per_node if hybrid is True else hybrid) or setup.world_size
-    own, block, outside = shares.by_rows(ranks), shares.block, shares.outside
-
-    def gathered(share: Share) -> float:
-        return share.elements * HALF if setup.mixed else share.size
-
+    own, outside, neighbour = shares.by_rows(ranks), shares.outside, shares.neighbour
     reshards = setup.options.get("reshard_after_forward", True)
-    stays_gathered = outside if reshards else shares.whole
+    mixed = setup.mixed
+    gathered_block, gathered_neighbour, gathered_outside, stays_gathered = [
+        share.elements * HALF if mixed else share.size
+        for share in (shares.block, neighbour, outside, outside if reshards else shares.whole)
+    ]
     unsent = shares.whole.trained_size if setup.accumulates and not reshards else 0
-    gradient_itemsize = HALF if setup.mixed else own.trained_size / (own.trained or 1)
+    gradient_itemsize = HALF if mixed else own.trained_size / (own.trained or 1)
     holding = Holding(
         own.size,
         own.trained_size,
         own.state,
         own.scratch,
         setup.working_precision,
-        outside=unsent + gathered(stays_gathered) + gathered(block),
+        outside=unsent + stays_gathered + gathered_block,
         # One block runs while the next arrives, and the gradients of the one before are being sent.
-        inside=unsent + gathered(stays_gathered) + 2 * gathered(block) + block.trained_size,
+        inside=unsent + stays_gathered + gathered_block + gathered_neighbour + neighbour.trained_size,
         waiting=gradient_itemsize,
-        closing=max(outside.trained * gradient_itemsize + outside.trained_size, 2 * gathered(outside)),
+        closing=max(outside.trained * gradient_itemsize + outside.trained_size, 2 * gathered_outside),
     )
     return holding.without(["parameters", "gradients", "optimizer"]) if offloads else holding
 
 
 def _pipeline(shares: Shares, setup: Setup) -> Holding:
     stage = shares.evenly(setup.world_size)
-    return Holding(stage.size, stage.trained_size, stage.state, stage.scratch, setup.precision, keeps_gradients=True)
+    return Holding(
+        stage.size,
+        stage.trained_size,
+        stage.state,
+        stage.scratch,
+        setup.precision,
+        keeps_gradients=True,
+        layers=1 / setup.world_size,
+    )
 
 
 SCHEMES: dict[str, Callable[[Shares, Setup], Holding]] = {

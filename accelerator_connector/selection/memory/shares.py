@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Iterable
-from functools import cached_property
 from typing import NamedTuple
 
 from .model import OUTSIDE, Model, Weight
@@ -28,6 +27,9 @@ class Share(NamedTuple):
     largest: float = 0
 
 
+_NOTHING = Share()
+
+
 class Shares:
     """A model's weights in one precision and on one kind of device. A precision of None keeps their own types."""
 
@@ -36,19 +38,21 @@ class Shares:
         self._itemsize = precision and _ITEMSIZES[precision]
         self._foreach = accelerator == "cuda"
         self.whole = self._sum(model.weights)
+        #: The weights that belong to no block, the most that any block has of each amount, and the second most.
+        self.outside, self.block, self.neighbour = self._blocks()
 
     def evenly(self, ranks: int) -> Share:
         """As a flat buffer is cut."""
-        return Share(*(amount / ranks for amount in self.whole))
+        return Share._make([amount / ranks for amount in self.whole])
 
     def by_rows(self, ranks: int) -> Share:
         """Each tensor is cut along its first dimension, which is padded to divide."""
-        return self._sum(self._weights, ranks)
+        return self.evenly(ranks) if self._equal_blocks else self._sum(self._weights, ranks)
 
     def by_owner(self, ranks: int) -> Share:
         """The fullest rank's, where each whole tensor in turn goes to the rank that has least."""
         if self._equal_blocks:
-            return self._sum(self._weights, ranks)
+            return self.evenly(ranks)
         owned: list[list[Weight]] = [[] for _ in range(min(ranks, len(self._weights)) or 1)]
         loads = [(0, rank) for rank in range(len(owned))]
         for weight in sorted(self._weights, key=lambda weight: weight.order):
@@ -61,21 +65,15 @@ class Shares:
         """The elements in tensors of at most that many."""
         return sum(weight.elements for weight in self._weights if weight.rows and weight.elements <= most)
 
-    @cached_property
-    def outside(self) -> Share:
-        """The weights that belong to no block."""
-        return Share() if self._equal_blocks else self._sum(one for one in self._weights if one.block == OUTSIDE)
-
-    @cached_property
-    def block(self) -> Share:
-        """The most that any block has of each."""
+    def _blocks(self) -> tuple[Share, Share, Share]:
         if self._equal_blocks:
-            return self.evenly(self._equal_blocks)
+            return _NOTHING, (block := self.evenly(self._equal_blocks)), block
         blocks: dict[int, list[Weight]] = {}
         for weight in self._weights:
-            if weight.block != OUTSIDE:
-                blocks.setdefault(weight.block, []).append(weight)
-        return Share(*map(max, zip(*map(self._sum, blocks.values()), strict=True)))
+            blocks.setdefault(weight.block, []).append(weight)
+        outside = self._sum(blocks.pop(OUTSIDE, []))
+        amounts = [sorted(each) for each in zip(_NOTHING, _NOTHING, *map(self._sum, blocks.values()), strict=True)]
+        return outside, Share._make(each[-1] for each in amounts), Share._make(each[-2] for each in amounts)
 
     def _sum(self, weights: Iterable[Weight], ranks: int = 1) -> Share:
         elements = size = trained = trained_size = state = together = in_turn = flat = largest = 0.0

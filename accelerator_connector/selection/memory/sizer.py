@@ -52,7 +52,7 @@ class Sizer:
     def under(self, name: str, ranks: int = 0, options: Mapping[str, Any] | None = None) -> MemoryEstimate:
         """The estimate for a strategy's name, on the plan's ranks unless `ranks` is given."""
         choice, setup = STRATEGIES[name], self.setup
-        merged = {**choice.options, **(options or {})}
+        merged = {**choice.options, **options} if options else choice.options
         changed = Setup(choice.family, merged, ranks or setup.world_size, *setup[3:])
         return estimate(self.model, changed, self._shares)
 

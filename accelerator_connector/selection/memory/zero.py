@@ -40,6 +40,11 @@ def _whole_weights(shares: Shares, setup: Setup, tuning: dict[str, float], items
     gradients = (whole if reduces_last else part).trained * itemsize
     # The optimizer steps one flat tensor of master weights, whose gradient has replaced all others by then.
     stepping = part.trained_size + max(part.flat_scratch, part.trained * itemsize) - gradients
+    largest = whole.largest * itemsize * whole.trained / (whole.trained_size or 1)
+    # A rank keeps all of a gradient that its share cuts through.
+    overhang = min(largest, whole.trained * itemsize - gradients)
+    # Reducing a bucket copies some of it. A gradient that is larger than the bucket is copied whole instead.
+    reducing = 2 * largest if largest > bucket else max(largest, min(bucket, whole.trained * itemsize) / 2)
     return Holding(
         whole.elements * itemsize,
         gradients,
@@ -48,7 +53,7 @@ def _whole_weights(shares: Shares, setup: Setup, tuning: dict[str, float], items
         setup.working_precision,
         outside=bucket * (reduces_last and setup.accumulates),  # Only reducing frees it.
         inside=bucket,
-        closing=bucket + min(bucket, whole.trained * itemsize) / 2,  # Reducing a bucket copies some of it.
+        closing=bucket + overhang + reducing,
     )
 
 

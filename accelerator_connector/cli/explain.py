@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -71,6 +72,8 @@ def _explain(arguments: argparse.Namespace) -> int:
         from ..environments.env_file import read_env_file
 
         env = read_env_file(arguments.env_file)
+        if not env:
+            print(f"warning: the env file {arguments.env_file} holds no variables.", file=sys.stderr)
     workload = given_workload(arguments)
 
     def plan_for(flags: Mapping[str, Any]) -> Plan:

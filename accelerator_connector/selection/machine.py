@@ -8,7 +8,7 @@ from ..errors import ConfigurationError, did_you_mean
 from .fixes import shown
 from .values import MOST_DEVICES, BadValue, normal, switch, whole_number
 
-_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) *(?:([kmgt])(i?))?b?")
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)\s*(?:([kmgt])(i?))?b?")
 _SPELLINGS = {"memory": "device_memory", "gpu": "cuda", "gpus": "cuda", "notebook": "interactive"}
 
 

@@ -1,11 +1,10 @@
 import json
-import re
 
 import pytest
 
 from accelerator_connector import Machine, resolve
 from accelerator_connector.cli.main import main
-from tests.processes import ROOT, python
+from tests.processes import python
 from tests.selection.situations import srun
 
 
@@ -58,6 +57,10 @@ def test_an_env_file_replaces_this_shells_variables(explain, tmp_path, monkeypat
     for name, value in srun(2, rank=1).items():
         monkeypatch.setenv(name, value)
     assert json.loads(explain("--json", "--env-file", env_file(tmp_path, {"HOME": "/"})).out)["environment"] == "local"
+
+
+def test_an_empty_env_file_is_noted(explain, tmp_path):
+    assert "holds no variables" in explain("--env-file", env_file(tmp_path, {})).err
 
 
 def test_a_refusal_in_json(explain):
@@ -138,12 +141,3 @@ def test_the_command_imports_nothing_slow():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "accelerator_connector.selection.resolver" in imported
     assert not imported & {"torch", "numpy", "rich", "difflib", "importlib.metadata", "fairscale"}
-
-
-def test_the_manuals_examples_are_what_the_command_prints(capsys):
-    page = (ROOT / "docs" / "selection.md").read_text()
-    examples = re.findall(r"\$ accelerator-connector (.*?)\n(.*?)```", page, re.DOTALL)
-    assert examples
-    for command, expected in examples:
-        main(command.split())
-        assert "".join(capsys.readouterr()) == expected

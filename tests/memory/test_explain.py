@@ -59,6 +59,15 @@ def test_each_strategy_has_a_bar_against_the_limit(explain):
     assert max(map(len, out.splitlines())) <= 100
 
 
+def test_a_strategy_that_the_precision_rules_out_has_no_bar(explain):
+    offloads = {
+        mode: "deepspeed_stage_3_offload"
+        in bars(explain("--model", "7B", "--machine", "cuda=8,memory=80GB", "--precision", mode).out)
+        for mode in ("bf16-mixed", "bf16-true")
+    }
+    assert offloads == {"bf16-mixed": True, "bf16-true": False}
+
+
 def test_json_has_the_estimates(explain):
     printed = json.loads(explain("--model", "7 billion", "--optimizer", "SGD", "--json", *CLUSTER).out)["memory"]
     assert printed["limit"] == 80e9

@@ -15,7 +15,7 @@ UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33", "GPU-cc44"]
     ("text", "machine"),
     [
         ("cuda=8,memory=80GB", Machine(cuda=8, device_memory=80 * 10**9)),
-        (" CUDA = 8, Device-Memory = 80 gb,", Machine(cuda=8, device_memory="80GB")),
+        (" CUDA = 8, Device-Memory = 80\u00a0gb,", Machine(cuda=8, device_memory="80GB")),
         ("gpus=2,memory=1.5GiB", Machine(cuda=2, device_memory=3 * 2**29)),
         ("mps", Machine(mps=True)),
         ("tpu=8,notebook", Machine(tpu=8, interactive=True)),

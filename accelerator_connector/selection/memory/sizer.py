@@ -59,9 +59,7 @@ class Sizer:
     def allows(self, name: str) -> bool:
         """Whether the other tables accept this strategy on the plan's devices, with its precision and batch norm."""
         plan = self.plan
-        return _allowed(
-            STRATEGIES[name].family, plan.accelerator, plan.num_nodes == 1, plan.precision, plan.sync_batchnorm
-        )
+        return _allowed(name, plan.accelerator, plan.num_nodes == 1, plan.precision, plan.sync_batchnorm)
 
     def ladder(self) -> list[str]:
         """The strategies that shard, least first, as far as they make sense for these ranks."""
@@ -71,14 +69,16 @@ class Sizer:
 
 
 @cache
-def _allowed(family: str, accelerator: str, one_node: bool, precision: str, sync_batchnorm: bool) -> bool:
+def _allowed(name: str, accelerator: str, one_node: bool, precision: str, sync_batchnorm: bool) -> bool:
+    choice = STRATEGIES[name]
     case = {
-        "asked": family,
-        "strategy": family,
+        "asked": choice.family,
+        "strategy": choice.family,
         "accelerator": accelerator,
         "span": "one_node" if one_node else "many_nodes",
         "precision": precision,
         "sync_batchnorm": "yes" if sync_batchnorm else "no",
     }
-    tables = (rules.STRATEGY, rules.PRECISION, rules.BATCHNORM)
-    return not any(isinstance(table.find(case).outcome, Refuse) for table in tables)
+    precision_row = rules.PRECISION.find({**case, "strategy": choice.variant})
+    rows = (rules.STRATEGY.find(case), rules.BATCHNORM.find(case), precision_row)
+    return not any(isinstance(row.outcome, Refuse) for row in rows)

@@ -1,8 +1,11 @@
 """The Trainer on real ranks, against plain PyTorch in one process. To cover another strategy, add it to STRATEGIES."""
 
+import os
+import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +13,19 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from accelerator_connector import ConfigurationError, launch, seed_everything
 
+from ..launchers.support import forks
+from ..ports import free_port
 from .loaders import Counted, Shuffled, Stream, shuffled
 from .ranks import flat
 from .training import ByTokens, Model, Validating, WithBatchHook, plain_steps, plain_weights, trainer_for
 
-STRATEGIES = ["ddp", "ddp_sharded"]
+STRATEGIES = [
+    "ddp",
+    "ddp_sharded",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "ddp2")),
+    *(pytest.param(f"deepspeed_stage_{stage}", marks=pytest.mark.backend("deepspeed")) for stage in (2, 3)),
+    pytest.param("horovod", marks=pytest.mark.backend("horovod")),
+]
 
 BATCHES = [[4], [0, 9, 2], [7, 1], [3, 5, 6, 8], [10]]
 TEXTS = torch.tensor([[0, 10], [10, 1010], [1010, 1013], [1013, 1100], [5, 6]])
@@ -133,7 +144,8 @@ def stop_and_resume(strategy, path, make_loaders, options, step):
     start, stopped = run(0, max_steps=step)
     stopped.save_checkpoint(path)
     rest, resumed = run(1, ckpt_path=path)
-    return whole.seen, start.seen + rest.seen, unbroken.full_state_dict(), resumed.full_state_dict()
+    # Sorted, since the replicas of one process note their samples in any order.
+    return sorted(whole.seen), sorted(start.seen + rest.seen), unbroken.full_state_dict(), resumed.full_state_dict()
 
 
 def evaluate(strategy, samples):
@@ -152,50 +164,55 @@ def refusal(strategy):
     return str(caught.value)
 
 
-def on_two_ranks(folder):
-    results = {}
-    for strategy in STRATEGIES:
-        rank = trainer_for(strategy).global_rank
-        results[strategy] = own = {name: train(strategy, case, rank) for name, case in CASES.items()}
-        for number, (name, resume) in enumerate(RESUMES.items()):
-            own["resume", name] = stop_and_resume(strategy, folder / f"{strategy}-{number}.ckpt", *resume)
-        own["evaluation"], own["refusal"] = evaluate(strategy, 21), refusal(strategy)
+def on_two_ranks(strategy, folder):
+    rank = trainer_for(strategy).global_rank
+    own = {name: train(strategy, case, rank) for name, case in CASES.items()}
+    for number, (name, resume) in enumerate(RESUMES.items()):
+        own["resume", name] = stop_and_resume(strategy, folder / f"{number}.ckpt", *resume)
+    own["evaluation"], own["refusal"] = evaluate(strategy, 21), refusal(strategy)
 
-        seed_everything(0)
-        fitted(strategy, model := Model(), shuffled(range(59)), max_steps=2, global_batch_size=12).save_checkpoint(
-            folder / f"{strategy}.ckpt"
-        )
-        own["before growing"] = model.seen
-        seed_everything(0)
-        fitted(strategy, Model(), DataLoader(range(2)), max_steps=1)
-        own["noise"] = torch.rand(()).item()
-    return results
+    seed_everything(0)
+    trainer = fitted(strategy, model := Model(), shuffled(range(59)), max_steps=2, global_batch_size=12)
+    trainer.save_checkpoint(folder / "small.ckpt")
+    own["before growing"] = model.seen
+    seed_everything(0)
+    fitted(strategy, Model(), DataLoader(range(2)), max_steps=1)
+    own["noise"] = torch.rand(()).item()
+    return own
 
 
-def on_four_ranks(folder):
-    results = {}
-    for strategy in STRATEGIES:
-        dataset = Counted(59)
-        path = folder / f"{strategy}.ckpt"
-        trainer = fitted(strategy, Model(), shuffled(dataset), ckpt_path=path, max_epochs=1, global_batch_size=12)
-        results[strategy] = {"evaluation": evaluate(strategy, 1), "grown": (dataset.loaded, trainer.full_state_dict())}
-    return results
+def on_four_ranks(strategy, folder):
+    dataset, path = Counted(59), folder / "small.ckpt"
+    trainer = fitted(strategy, Model(), shuffled(dataset), ckpt_path=path, max_epochs=1, global_batch_size=12)
+    return {
+        "grown": (dataset.loaded, trainer.full_state_dict()),
+        "evaluation": evaluate(strategy, 1),
+        "resume": stop_and_resume(strategy, folder / "four.ckpt", lambda: [shuffled(range(41))], {}, 2),
+    }
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("exactness")
+def on_nodes(work, *arguments, devices):
+    """As `launch`, for DDP2: each of its ranks is a node."""
+
+    def node():
+        Path(f"result{os.environ['NODE_RANK']}").write_bytes(pickle.dumps(work(*arguments)))
+
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NODES": str(devices)}
+    for status, output in forks(node, [{**meeting, "NODE_RANK": str(k)} for k in range(devices)], timeout=170):
+        assert status == 0, output
+    return [pickle.loads(Path(f"result{k}").read_bytes()) for k in range(devices)]
 
 
-@pytest.fixture(scope="module")
-def launches(folder):
-    return {2: launch(on_two_ranks, folder, devices=2), 4: launch(on_four_ranks, folder, devices=4)}
-
-
-@pytest.fixture(params=STRATEGIES)
-def results(request, launches):
+@pytest.fixture(scope="module", params=STRATEGIES)
+def results(request, tmp_path_factory):
     """World size -> each rank's results."""
-    return {size: [rank[request.param] for rank in ranks] for size, ranks in launches.items()}
+    strategy, folder = request.param, tmp_path_factory.mktemp("exactness")
+    start = on_nodes if strategy == "ddp2" else launch
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return {
+            size: start(work, strategy, folder, devices=size) for size, work in [(2, on_two_ranks), (4, on_four_ranks)]
+        }
 
 
 def assert_same_weights(actual, expected):
@@ -221,6 +238,11 @@ def test_a_resumed_run_with_dropout_is_bit_equal_to_the_unbroken_one(name, resul
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
+def test_a_resumed_run_is_bit_equal_where_the_order_of_the_ranks_sum_matters(results):
+    _, _, unbroken, resumed = results[4][0]["resume"]
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
 def test_more_ranks_load_only_the_samples_that_remain_and_keep_the_arithmetic(results):
     steps = plain_steps(range(59), 12, epochs=1, shuffle=True)
     assert sorted(flat(rank["before growing"] for rank in results[2])) == sorted(flat(steps[:2]))
@@ -230,9 +252,12 @@ def test_more_ranks_load_only_the_samples_that_remain_and_keep_the_arithmetic(re
 
 @pytest.mark.parametrize(("ranks", "samples"), [(2, 21), (4, 1)])
 def test_evaluation_sees_each_sample_once_and_predictions_keep_their_order(ranks, samples, results):
+    assert_each_sample_once([rank["evaluation"] for rank in results[ranks]], samples)
+
+
+def assert_each_sample_once(by_rank, samples):
     numbers, model = torch.arange(samples), Model()
     means = {"loss": pytest.approx(model.loss(numbers).item()), "number": pytest.approx((samples - 1) / 2)}
-    by_rank = [rank["evaluation"] for rank in results[ranks]]
     assert sorted(flat(rank["seen"] for rank in by_rank)) == sorted(2 * numbers.tolist())
     for rank in by_rank:
         assert rank["metrics"] == 4 * [[means]]
@@ -261,3 +286,35 @@ def test_one_device_is_bit_equal_to_the_plain_loop_with_shuffling_and_dropout():
     seed_everything(0)
     trainer = fitted("auto", Model(dropout=0.3), loader)
     torch.testing.assert_close(dict(trainer.full_state_dict()), dict(plain.state_dict()), rtol=0, atol=0)
+
+
+#: One process with two replicas takes a step's samples in twice as many batches. These cases need several loaders.
+FOR_SEVERAL_PROCESSES = (
+    "drop_last",
+    "a DistributedSampler",
+    "streams of 10 and 7 batches",
+    "an empty stream on rank 0",
+)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in FOR_SEVERAL_PROCESSES])
+def test_replicas_in_one_process_take_the_same_steps(name):
+    case = CASES[name]
+    doubled = {"accumulate_grad_batches": 2 * case.options.get("accumulate_grad_batches", 1)}
+    options = case.options if "global_batch_size" in case.options else {**case.options, **doubled}
+    step_count, weights = train("dp", replace(case, options=options), rank=0)
+    steps = case.steps()
+    assert step_count == len(steps)
+    assert_same_weights(weights, plain_weights(steps, case.options.get("gradient_clip_val")))
+
+
+@pytest.mark.parametrize("name", RESUMES)
+def test_replicas_in_one_process_resume_bit_for_bit(name):
+    unbroken_samples, resumed_samples, unbroken, resumed = stop_and_resume("dp", "stop.ckpt", *RESUMES[name])
+    assert resumed_samples == unbroken_samples
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("samples", [21, 1])
+def test_replicas_in_one_process_evaluate_each_sample_once(samples):
+    assert_each_sample_once([evaluate("dp", samples)], samples)

@@ -1,5 +1,7 @@
 """A small model for the Trainer, and the plain one-process loop that it is held against."""
 
+import os
+
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -67,7 +69,8 @@ class ByTokens(Model):
 
 def trainer_for(strategy, **options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return Trainer(strategy=strategy, accelerator="cpu", **{**quiet, **options})
+    replicas = {"dp": {"devices": 2}, "ddp2": {"devices": 2, "num_nodes": os.environ.get("NODES")}}.get(strategy, {})
+    return Trainer(strategy=strategy, accelerator="cpu", **{**quiet, **replicas, **options})
 
 
 def plain_weights(steps, clip=None):

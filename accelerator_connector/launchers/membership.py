@@ -53,7 +53,7 @@ class Membership:
     def admit(self, plan: Plan) -> Plan:
         """Meet the others, refuse if their plans differ, and fill in what only the meeting can tell."""
         self.link.timeout = plan.timeout
-        self.link.compares_collectives = plan.strategy not in _POINT_TO_POINT
+        self.link.compares_collectives = plan.family not in _POINT_TO_POINT
         facts = {name: _comparable(getattr(plan, name)) for name in _MUST_AGREE}
         with self.watch():
             answer = self.link.meet("the start of a run", facts)

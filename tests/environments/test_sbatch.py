@@ -181,3 +181,14 @@ def test_the_example_as_text(capsys):
     out = capsys.readouterr().out
     assert "ddp_sharded on 4 ranks (cpu, 2 nodes)" in out
     assert ["3", "1", "node2", "cpu"] in [line.split() for line in out.splitlines()]
+
+
+@pytest.mark.parametrize("python", ["uv run", "singularity exec --nv image.sif $PYTHON"])
+def test_torchrun_is_followed_as_a_module_behind_a_wrapper(explain, python):
+    torchrun = "torch.distributed.run --nnodes 2 --nproc_per_node 2 --rdzv_backend c10d --rdzv_endpoint node1:1"
+    assert places(explain(f"{TWO_NODES}srun {python} -m {torchrun} train.py")) == FOUR_ON_GPUS
+
+
+@pytest.mark.parametrize("script", ["uv run -m project.train", "srun python prepare.py\npython train.py --devices 2"])
+def test_a_missing_srun_is_caught_behind_a_runner_and_after_another_step(explain, script):
+    assert "no srun" in said(explain(TWO_BY_TWO + script), "error")

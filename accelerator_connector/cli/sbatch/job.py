@@ -13,7 +13,7 @@ from .expansion import as_written, is_known
 from .findings import Findings, Stop, counted
 from .options import read_directives, read_options
 from .placement import Layout, Process
-from .programs import MAY_TRAIN, Program, find_program, script_flags
+from .programs import MAY_TRAIN, Program, find_program, has_trainer_flags, script_flags
 from .shell import Command, Shell
 
 _MOST_COMMANDS = 64
@@ -87,11 +87,14 @@ class DryRun:
             steps += program.kind == "srun"
         if all(program.kind == "script" for _, program, _ in found):
             return found
-        for command, program, _ in found:
-            if program.kind == "script":
+        training = []
+        for command, program, step_id in found:
+            if program.kind != "script" or has_trainer_flags(program.words):
+                training.append((command, program, step_id))
+            else:
                 message = f"{as_written(program.words[0])} runs once, on the first node, and is taken not to train."
                 self.findings.add("unknown", command.line, message)
-        return [each for each in found if each[1].kind != "script"]
+        return training
 
     def _trains(self, program: Program, line: int) -> bool:
         try:

@@ -10,7 +10,7 @@ from .findings import Findings, Stop
 from .shell import Shell
 
 #: Found in a word of every command that may lead to training.
-MAY_TRAIN = re.compile(r"srun|python|torchrun|accelerate|connector|mpirun|mpiexec|deepspeed|horovodrun|\.py$")
+MAY_TRAIN = re.compile(r"srun|python|torchrun|accelerate|connector|mpirun|mpiexec|deepspeed|horovodrun|\buv$|\.py$")
 
 _PYTHON = re.compile(r"python[0-9.]*")
 _KINDS = {
@@ -60,10 +60,12 @@ def find_program(words: Sequence[str], variables: Mapping[str, str], launched: b
             variables = {**variables, assignment[1]: assignment[2]}
         elif _PYTHON.fullmatch(name):
             return _under_python(rest, variables)
+        elif name == "-m" and names[0] == "uv":
+            return _under_python(list(words[at:]), variables)
         elif _KINDS.get(name) == "shell":
             return _under_shell(rest, variables, launched, depth)
         elif name in _KINDS or name.startswith(("mpirun.", "mpiexec.")):
-            return Program(_KINDS[name.partition(".")[0]], rest, variables)
+            return Program(_KINDS.get(name, "mpirun"), rest, variables)
         elif name.endswith(".py"):
             return Program("script", [words[at], *rest], variables)
     if not launched or not names or _HOUSEKEEPING.fullmatch(names[0]):
@@ -95,6 +97,10 @@ def _under_shell(words: list[str], variables: Mapping[str, str], launched: bool,
     commands = Shell(words[flag + 1], variables, depth + 1).commands(MAY_TRAIN)
     found = [program for each in commands if (program := find_program(each.words, each.exported, False, depth + 1))]
     return found[-1] if found else None
+
+
+def has_trainer_flags(words: Sequence[str]) -> bool:
+    return any(map(_SELECTION_FLAG.fullmatch, words))
 
 
 def script_flags(words: Sequence[str], line: int, findings: Findings) -> dict[str, object]:

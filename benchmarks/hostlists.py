@@ -56,6 +56,10 @@ def cases():
     yield "a task count for each node", step(whole, first, ",".join(["4,3"] * (NODES // 2)), 7 * NODES // 2), first
     parts = {"SLURM_JOB_NODELIST_HET_GROUP_0": "node100000", "SLURM_JOB_NODELIST_HET_GROUP_1": "node[000001-099999]"}
     yield "a heterogeneous step", step(whole, "node100000") | parts, "node100000"
+    uneven = step(whole, "node100000", f"4(x{NODES - 1}),1", 4 * NODES - 3, 1)
+    yield "an uneven heterogeneous step", uneven | parts, "node100000"
+    parts = {"SLURM_JOB_NODELIST_HET_GROUP_0": "node[100001-200000]", "SLURM_JOB_NODELIST_HET_GROUP_1": whole}
+    yield "part of a heterogeneous job", step(whole, first) | parts, first
     for name, hosts in REFUSED.items():
         yield name, step(hosts), None
 

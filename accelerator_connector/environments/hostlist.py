@@ -1,7 +1,8 @@
 """SLURM's host lists, such as `node[01-03,7],login`, counted and walked without being expanded."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import compress, islice
 from math import prod
 from operator import sub
@@ -13,11 +14,16 @@ from .variables import Variables, shown, text
 MOST_HOSTS = 1_000_000
 _MOST_GROUPS = 16
 _MOST_DIGITS = 36
+_NAME_MARKS = ascii_letters + "_.:-"
+
+# A host's name around its last number: the text before it, the number's width, and the text after it.
+_Shape = tuple[str, int, str]
 
 # Stands for a bracket group while the rest of the list is split.
 _SLOT = "\0"
 # A long list is checked by deleting characters and looking at what is left, which is far quicker than a pattern.
-_NO_NAMES = str.maketrans("", "", ascii_letters + digits + "_.:-")
+_NO_NAMES = str.maketrans("", "", _NAME_MARKS + digits)
+_NO_DIGITS = str.maketrans("", "", digits)
 _NO_SEPARATORS = str.maketrans("", "", whitespace + ",")
 _ZEROS_AND_COMMAS = bytes.maketrans(b"123456789-", b"000000000,")
 
@@ -55,6 +61,60 @@ class HostList:
 
     def first(self) -> str:
         return next(iter(self))
+
+    def at(self, position: int) -> str:
+        for (start, width, end), low, high in self._runs():
+            if position <= high - low:
+                return start + (str(low + position).zfill(width) if width else "") + end
+            position -= high - low + 1
+        raise IndexError(position)
+
+    def positions(self, hosts: "HostList") -> Iterator[tuple[int, int]]:
+        """The slices of this list that hold `hosts`, in their order. Those that it lacks are left out."""
+        for shape, low, high in hosts._runs():
+            runs = self._runs_by_shape.get(shape, [])
+            at = bisect_left(runs, (low,))
+            while at < len(runs) and runs[at][1] <= high:
+                last, first, position = runs[at]
+                yield position + max(low, first) - first, position + min(high, last) - first + 1
+                at += 1
+
+    @cached_property
+    def _runs_by_shape(self) -> dict[_Shape, list[tuple[int, int, int]]]:
+        """Each run's last number, first number and position in the list, sorted."""
+        runs: dict[_Shape, list[tuple[int, int, int]]] = {}
+        position = 0
+        for shape, low, high in self._runs():
+            runs.setdefault(shape, []).append((high, low, position))
+            position += high - low + 1
+        return {shape: sorted(each) for shape, each in runs.items()}
+
+    def _runs(self) -> Iterator[tuple[_Shape, int, int]]:
+        """Hosts that differ only in their last number, with its bounds. A host has one shape however it is written."""
+        groups = iter(self._groups)
+        for name in self._names:
+            start, *rest = name.split(_SLOT)
+            slots = [(next(groups), after) for after in rest]
+            if not slots or slots[-1][1] != slots[-1][1].translate(_NO_DIGITS):
+                yield from (_run(host, host) for host in _expand(start, slots))
+                continue
+            group, end = slots.pop()
+            for before in _expand(start, slots):
+                for part in group.split(","):
+                    first, _, last = part.partition("-")
+                    low, high = int(first), int(last or first)
+                    while low <= high:
+                        written = str(low).zfill(len(first))
+                        top = min(high, 10 ** len(written) - 1)
+                        yield _run(before + written + end, before + str(top).zfill(len(written)) + end)
+                        low = top + 1
+
+
+def _run(first: str, last: str) -> tuple[_Shape, int, int]:
+    """The run between two hosts whose last numbers are equally wide."""
+    stop = len(first.rstrip(_NAME_MARKS))
+    start = max(len(first[:stop].rstrip(digits)), stop - _MOST_DIGITS * _MOST_GROUPS)
+    return (first[:start], stop - start, first[stop:]), int(first[start:stop] or 0), int(last[start:stop] or 0)
 
 
 # Resolving reads a step's list several times, and the job's is often the same text.

@@ -93,7 +93,10 @@ def _components(variables: Variables) -> list[str]:
         variables, f"SLURM_JOB_NODELIST_HET_GROUP_{len(names)}", f"SLURM_JOB_NODELIST_PACK_GROUP_{len(names)}"
     ):
         names.append(name)
-    return names
+    # A job that was submitted from a heterogeneous one inherits that job's parts.
+    parts = [f"SLURM_JOB_ID_{kind}_GROUP_{part}" for part in range(len(names)) for kind in ("HET", "PACK")]
+    ids, job = {text(variables, name) for name in parts} - {""}, text(variables, "SLURM_JOB_ID")
+    return [] if ids and job and job not in ids else names
 
 
 def _tasks_here(variables: Variables) -> int | None:
@@ -132,11 +135,16 @@ def _tasks_by_name(variables: Variables, counts: tuple[int, ...]) -> int | None:
 def _read_layout(reading: Reading, size: int) -> None:
     """The nodes and their tasks. Dividing would be wrong: `-N2 -n4` may be placed 3+1."""
     variables = reading.variables
-    node = reading.optional("node_rank", "SLURM_NODEID")
+    swapped = _two_nodes_are_swapped(variables)
+    if swapped:
+        reading.put("node_rank", 1 - number(variables, "SLURM_NODEID"), "SLURM_GTIDS")
+    reading.optional("node_rank", "SLURM_NODEID")
+    node = reading.fields.get("node_rank")
     nodes = reading.optional("num_nodes", "SLURM_STEP_NUM_NODES")
     here = _tasks_here(variables)
     if name := first_set(variables, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
         counts = _in_node_order(variables, _tasks_per_node(variables, name))
+        counts = counts[::-1] if swapped else counts
         if sum(counts) == size and nodes in (None, len(counts)):
             reading.put("processes_per_node", counts, name)
             reading.put("num_nodes", len(counts), name)
@@ -158,6 +166,17 @@ def _read_layout(reading: Reading, size: int) -> None:
         elif nodes and is_number(asked) and int(asked) * nodes == size:
             reading.put("local_world_size", int(asked), "SLURM_NTASKS_PER_NODE")
     reading.note_one_node()
+
+
+def _two_nodes_are_swapped(variables: Variables) -> bool:
+    """Under `--distribution=arbitrary`, rank 0 may be on SLURM's second node. Other code expects it on node 0."""
+    ranks = text(variables, "SLURM_GTIDS").split(",")
+    return (
+        text(variables, "SLURM_DISTRIBUTION").startswith("arbitrary")
+        and text(variables, "SLURM_STEP_NUM_NODES") == "2"
+        and text(variables, "SLURM_PROCID") in ranks
+        and text(variables, "SLURM_NODEID") == ("1" if "0" in ranks else "0")
+    )
 
 
 def _read_address(reading: Reading) -> None:
@@ -189,17 +208,13 @@ def _read_address(reading: Reading) -> None:
 def _first_components_host(variables: Variables, step: HostList) -> tuple[str, str] | None:
     components = {name: HostList.read(variables, name) for name in _components(variables)}
     firsts = [(hosts.first(), name) for name, hosts in components.items()]
-    # A step that has all of the job's hosts need not be expanded.
+    # A step that has all of the job's hosts need not be searched.
     if sum(map(len, components.values())) == len(step) and min(firsts)[0] == step.first():
         return firsts[0]
-    return next(iter(_hosts_by_component(variables, step).items()), None)
-
-
-def _hosts_by_component(variables: Variables, step: HostList) -> dict[str, str]:
-    """A heterogeneous step's hosts in the order of its ranks, each with its variable. The step's own list is sorted."""
-    components = _components(variables)
-    in_step = set(step) if components else set()
-    return {host: name for name in components for host in HostList.read(variables, name) if host in in_step}
+    for name, hosts in components.items():
+        for position, _ in step.positions(hosts):
+            return step.at(position), name
+    return None
 
 
 def _in_node_order(variables: Variables, counts: tuple[int, ...]) -> tuple[int, ...]:
@@ -207,8 +222,12 @@ def _in_node_order(variables: Variables, counts: tuple[int, ...]) -> tuple[int, 
     if not _components(variables) or not text(variables, "SLURM_STEP_NODELIST") or len(set(counts)) == 1:
         return counts
     step = HostList.read(variables, "SLURM_STEP_NODELIST")
-    tasks, ordered = dict(zip(step, counts, strict=False)), _hosts_by_component(variables, step)
-    return tuple(tasks[host] for host in ordered) if len(step) == len(ordered) == len(counts) else counts
+    # Two components may share a host.
+    spans = dict.fromkeys(
+        span for name in _components(variables) for span in step.positions(HostList.read(variables, name))
+    )
+    ordered = tuple(chain.from_iterable(counts[start:stop] for start, stop in spans))
+    return ordered if len(step) == len(ordered) == len(counts) else counts
 
 
 def _read_port(reading: Reading) -> None:

@@ -59,3 +59,14 @@ def test_the_count_and_the_first_host_need_no_expansion():
         assert tracemalloc.get_traced_memory()[1] < 100_000
     finally:
         tracemalloc.stop()
+
+
+def test_hosts_are_found_in_a_list_however_either_writes_them():
+    lists = ["n[8-12,100]", "n1[0-2],n9", "n[08-11]", "n10,login,n8", "r[1-2]n[9-10]-ib", "r2n10-ib", "r[1-2]n9-ib"]
+    lists += ["n[098-101]", "n[1-2]0,n0[8-9]", "login"]
+    for written in lists:
+        hosts, expanded = HostList(written, ""), expand_hostlist(written)
+        assert [hosts.at(position) for position in range(len(hosts))] == expanded
+        for wanted in lists:
+            found = [host for start, stop in hosts.positions(HostList(wanted, "")) for host in expanded[start:stop]]
+            assert found == [host for host in expand_hostlist(wanted) if host in expanded], (written, wanted)

@@ -37,7 +37,9 @@ def test_every_process_gets_its_true_ranks(name, variables):
 def test_of_two_hosts_each_knows_which_has_rank_0():
     for process in LAUNCHES["srun_arbitrary"]["processes"]:
         plan = resolve(env=process["env"], machine=Machine())
-        assert (plan.global_rank, plan.main_address) == (process["truth"]["global_rank"], "node3")
+        for field in ("global_rank", "node_rank", "local_world_size", "main_address"):
+            assert getattr(plan, field) == process["truth"][field], field
+        assert plan.ranks_per_node == (2, 1)
 
 
 @pytest.mark.parametrize("name", ["srun_pty_bash_2x2", "srun_pty_sh_1x2"])

@@ -77,6 +77,14 @@ def test_uneven_components_in_reverse_order(gtids):
         assert (found.main_address, found.local_world_size, found.processes_per_node) == ("node3", here, (1, 3))
 
 
+def test_a_job_submitted_from_a_heterogeneous_one_does_not_take_over_its_parts():
+    inherited = variables_of("het_srun_reversed")
+    parts = {name: value for name, value in inherited.items() if "_GROUP_" in name}
+    assert topology(variables_of("het_srun", **{**parts, "SLURM_JOB_ID": "60"})).main_address == "node1"
+    batch_script = variables_of("het_srun", SLURM_JOB_ID="60", SLURM_JOB_NUM_NODES="1", SLURM_JOB_NODELIST="node1")
+    assert not SLURMEnvironment().detect(batch_script)
+
+
 def test_a_step_in_the_second_component_meets_there():
     found = topology(variables_of("het_salloc_both_groups", 2, SLURM_STEP_NODELIST="node[2-4]"))
     assert found.main_address == "node2"

@@ -1,5 +1,6 @@
 """The manual is true: its Python runs, its `explain` output is today's, and its links lead somewhere."""
 
+import ast
 import re
 import shlex
 from pathlib import Path
@@ -29,7 +30,7 @@ def test_a_pages_python_runs_as_one_script(page):
 @each([page for page in PAGES if blocks(page, "py")])
 def test_a_pages_fragments_are_python(page):
     for fragment in blocks(page, "py"):
-        assert compile(fragment, page.name, "exec")
+        assert ast.parse(fragment, page.name).body
 
 
 def dry_runs():

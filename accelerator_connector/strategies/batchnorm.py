@@ -40,7 +40,7 @@ class SyncedBatchNorm:
         variance, mean = (moment.double() for moment in torch.var_mean(exact, across, correction=0))
         mine = inputs.numel() // inputs.shape[1] * self.counts
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean * mean]) * mine
-        count, total, squares = _SumOverRanks.apply(sums, self._collectives)
+        count, total, squares = _SumOverRanks.apply(sums, self._collectives)  # type: ignore[no-untyped-call]
         mean = total / count
         variance = (squares / count - mean * mean).clamp_min(0)
         _track(layer, mean, variance * count / (count - 1).clamp_min(1))

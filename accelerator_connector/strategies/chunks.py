@@ -65,7 +65,7 @@ def _join_tensors(tensors: list[Tensor], shares: list[float] | list[int]) -> Ten
 def _cut(value: Any, samples: int, rows: slice) -> Any:
     if isinstance(value, Tensor):
         return value[rows] if value.dim() else value
-    if _holds_plain_values(value) or getattr(value, "ndim", 0):
+    if _holds_plain_values(value) or getattr(value, "ndim", 0) > 0:
         return value[rows] if len(value) == samples else value
     if isinstance(value, (list, tuple)):
         return _like(value, [_cut(item, samples, rows) for item in value])

@@ -104,6 +104,10 @@ class DDPEngine(Engine):
             self._averages_one_by_one, self._retired = False, None
             _average_one_by_one(self.module, self.site.collectives)
 
+    def finish_repeated_backward(self) -> None:
+        if self.syncing:  # DDP averages only in the first backward after a forward call
+            _average_one_by_one(self.module, self.site.collectives)
+
     def abandon(self) -> None:
         self._unwrap()
         super().abandon()

@@ -138,6 +138,9 @@ class Engine:
     def finish_backward(self) -> None:
         """Follows each backward that ran through this model, also one that another engine started."""
 
+    def finish_repeated_backward(self) -> None:
+        """Follows `finish_backward` where an earlier backward came from the same forward call."""
+
     def train_batch(self, arguments: tuple[Any, ...], weigh: Weigh) -> Any:
         """`training_step(*arguments)` and its backward. Back ends that fuse the two override this."""
         output = self.call("training_step", *arguments)

@@ -191,8 +191,8 @@ class Runtime(Placed):
         for model in models:
             engine, calls = model._engine, model._calls
             self._optimizers[engine]._had_backward |= calls.awaits_backward
-            if calls.had_backward and not engine.trains_in_lockstep:
-                engine.idle()  # DDP averages only in the first backward after a forward call
+            if calls.had_backward:
+                engine.finish_repeated_backward()
             calls.awaits_backward, calls.had_backward = bool(options.get("retain_graph")), True
 
     def _trained_by(self, loss: Tensor) -> list[PreparedModel]:

@@ -140,6 +140,7 @@ def loops_under(*strategies):
 
 CASES = {
     **loops_under("ddp", "ddp_sharded", "fsdp"),
+    **loops_under("ddp_find_unused_parameters_true"),
     "unlike shares": two_loaders_with_unlike_shares_are_warned_of,
     "one batch": one_batch_is_evaluated_with_and_without_a_collective,
     "only shards": partial(whole_weights_are_refused_where_there_are_only_shards, "fsdp"),
@@ -160,6 +161,12 @@ def test_on_two_ranks(name, failures):
 def test_under_deepspeed():
     only_shards = partial(whole_weights_are_refused_where_there_are_only_shards, "deepspeed_stage_3")
     failures = on_ranks({**loops_under("deepspeed_stage_2"), "only shards": only_shards})
+    assert not any(failures.values()), "\n".join(failures.values())
+
+
+@pytest.mark.backend("horovod")
+def test_under_horovod():
+    failures = on_ranks(loops_under("horovod"))
     assert not any(failures.values()), "\n".join(failures.values())
 
 

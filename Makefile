@@ -31,7 +31,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# pip has compiled the peers' byte code, but not that of an editable install.
 bench: .venv-bench/.installed
+	.venv-bench/bin/python -m compileall -q accelerator_connector
 	.venv-bench/bin/python -m benchmarks $(BENCH_ARGS)
 
 soak: .venv/.demo

@@ -3,10 +3,11 @@
 import argparse
 import os
 import platform
+import subprocess
 from importlib.metadata import version
 
 from . import report
-from .commands import HERE, PYTHON, output_of
+from .commands import HERE, PYTHON
 from .measures import MEASURES
 
 # These have no peer, and print their own figures.
@@ -33,7 +34,8 @@ def main():
     if measures:
         report.draw(measures, arguments.chart)
     for script in filter(SCRIPTS.__contains__, arguments.only):
-        print("\n" + output_of(*PYTHON, HERE / f"{script}.py"), end="", flush=True)
+        print(flush=True)
+        subprocess.run([*PYTHON, HERE / f"{script}.py"], check=False)
 
 
 if __name__ == "__main__":

@@ -103,3 +103,21 @@ def test_workers_sit_out_a_signal_to_the_whole_group_and_die_with_their_rank():
     _, left = psutil.wait_procs(workers, timeout=3)
     assert len(workers) == 2
     assert [worker for worker in left if worker.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.timeout(30)
+def test_a_worker_that_hangs_inside_fork_is_replaced(monkeypatch):
+    fork, children = os.fork, []
+
+    def fork_whose_first_child_hangs():
+        child = fork()
+        if not child and not children:
+            signal.pause()
+        children.append(child)
+        return child
+
+    monkeypatch.setattr(os, "fork", fork_whose_first_child_hangs)
+    monkeypatch.setattr("accelerator_connector.training.data.forking._FIRST_PATIENCE_SECONDS", 0.2)
+    assert flat(batches_of(feed_for(DataLoader(range(7), 2, num_workers=2)).epoch(0))) == list(range(7))
+    assert len(children) >= 3
+    assert not psutil.pid_exists(children[0])

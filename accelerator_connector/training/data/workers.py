@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import multiprocessing
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -38,6 +39,10 @@ class Workers:
             _start_worker, attributes.get("worker_init_fn", loader.worker_init_fn)
         )
         vars(self._loader).update(attributes)
+        if loader.num_workers and (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork":
+            from .forking import CheckedForks
+
+            self._loader.multiprocessing_context = CheckedForks()
 
     def batches(self, seed: int) -> Iterator[Any]:
         self._generator.manual_seed(seed)

@@ -5,7 +5,7 @@ INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constr
 BIN = .venv/bin
 BACKENDS = .venv-backends/bin
 
-.PHONY: demo test test-slow test-backends test-cluster lint bench soak clean
+.PHONY: demo test test-slow backends test-backends test-cluster lint bench soak clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py --strategy ddp_sharded --accelerator cpu --devices 2
@@ -16,9 +16,11 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -m "slow and not backend and not cluster" --fail-on-skip $(PYTEST_ARGS)
 
-test-backends: .venv-backends/.installed
-	$(BACKENDS)/python -m pytest -m backend --ignore-glob "*/test_xla*.py" --fail-on-skip $(PYTEST_ARGS)
+backends: .venv-backends/.installed
 	scripts/make-xla-env.sh "$(CACHE)/xla"
+
+test-backends: backends
+	$(BACKENDS)/python -m pytest -m backend --ignore-glob "*/test_xla*.py" --fail-on-skip $(PYTEST_ARGS)
 	"$(CACHE)/xla/bin/python" -m pytest tests/strategies/test_xla*.py --fail-on-skip $(PYTEST_ARGS)
 
 # As root, after `apt-get install slurm-wlm munge iproute2 openmpi-bin mpich`.

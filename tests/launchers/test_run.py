@@ -160,6 +160,7 @@ def test_preloading_is_off_by_the_switch_and_for_a_script_that_sets_torchs_varia
 @pytest.mark.slow
 @pytest.mark.parametrize(("devices", "chosen"), [(1, None), (2, None), (2, "2")])
 def test_preloaded_ranks_have_their_own_threads_and_random_numbers_and_no_cuda(devices, chosen, monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # importing Lightning sets it
     monkeypatch.delenv("MKL_NUM_THREADS")
     monkeypatch.setenv("OMP_NUM_THREADS", chosen) if chosen else monkeypatch.delenv("OMP_NUM_THREADS")
     Path("script.py").write_text(TORCH_PROBE)

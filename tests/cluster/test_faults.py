@@ -57,8 +57,8 @@ def test_a_failing_rank_ends_the_step_and_is_named_on_the_other_node(cluster):
 
     assert time.time() - Path("failed").stat().st_mtime < 30
     assert result.returncode == 1
-    for task in "01":
-        last = [line for line in result.stderr.splitlines() if line.startswith(f"{task}: ")][-1]
-        assert "FloatingPointError: the loss is too large" in last
-    assert "0: rank 1 failed with" in result.stderr
+    last = {line[0]: line for line in result.stderr.splitlines() if line.startswith(("0: ", "1: "))}
+    # Rank 0 says it on a line of its own if it was in a collective, and as a RankError if not.
+    assert last["0"].endswith("rank 1 failed with FloatingPointError: the loss is too large"), result.stderr
+    assert "FloatingPointError: the loss is too large" in last["1"]
     assert cluster.run("pgrep --full 'tests[.]cluster[.]train'", check=False).stdout == ""

@@ -34,9 +34,12 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # pip has compiled the peers' byte code, but not that of an editable install.
-bench: .venv-bench/.installed
+bench: .venv-bench/.installed .venv/.dev
 	.venv-bench/bin/python -m compileall -q accelerator_connector
 	.venv-bench/bin/python -m benchmarks $(BENCH_ARGS)
+	$(BIN)/python -m benchmarks.chart benchmarks.json benchmarks.png
+	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/hostlists.py
 
 soak: .venv/.demo
 	$(BIN)/python benchmarks/soak.py
@@ -63,6 +66,7 @@ clean:
 	HOROVOD_QUICK_BUILD=1 scripts/build-horovod.sh $(BACKENDS)/python "$(CACHE)"
 	touch $@
 
+# No transformers or matplotlib here: Lightning imports them if it finds them, and would seem slower than it is.
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-bench/pyvenv.cfg
 	.venv-bench/bin/python $(INSTALL) --editable . wheel --requirement benchmarks/requirements.txt
 	.venv-bench/bin/python $(INSTALL) --no-build-isolation deepspeed

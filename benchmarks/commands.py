@@ -15,6 +15,10 @@ OURS = [Path(sys.executable).with_name("accelerator-connector")]
 _VARIABLES = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
+class Failed(Exception):
+    pass
+
+
 def torchrun(ranks):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -30,7 +34,7 @@ def output_of(*command, **variables):
         env = {**os.environ, **path, **_VARIABLES, **variables}
         done = subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True, timeout=1800)
     if done.returncode:
-        sys.exit(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stderr[-4000:]}")
+        raise Failed(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stderr[-4000:]}")
     return done.stdout
 
 
@@ -43,6 +47,15 @@ def seconds_of(*command):
     began = time.perf_counter()
     output_of(*command)
     return time.perf_counter() - began
+
+
+def seconds_of_peer(*command):
+    """A plain gloo job now and then aborts as it exits. Such a run is repeated; one of ours never is."""
+    try:
+        return seconds_of(*command)
+    except Failed:
+        print("A peer's run failed, and is repeated.", file=sys.stderr)
+        return seconds_of(*command)
 
 
 def interleaved(sides, rounds):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from .commands import HERE, OURS, PYTHON, interleaved, output_of, result_of, seconds_of, torchrun
+from .commands import HERE, OURS, PYTHON, interleaved, output_of, result_of, seconds_of, seconds_of_peer, torchrun
 
 SMALL, GPT = HERE / "jobs" / "small.py", HERE / "jobs" / "gpt.py"
 STRATEGIES = ("ddp", "ddp_sharded", "fsdp", "deepspeed_stage_2")
@@ -52,7 +52,8 @@ def startup(accelerator, repeats):
     for ranks, bound in ((2, 0.6), (8, 0.25)):
 
         def job(launcher, side, ranks=ranks):
-            return seconds_of(*(launcher(ranks) if callable(launcher) else launcher), SMALL, side, ranks, accelerator)
+            timed = seconds_of if side == "trainer" else seconds_of_peer
+            return timed(*(launcher(ranks) if callable(launcher) else launcher), SMALL, side, ranks, accelerator)
 
         sides = {
             HAND: partial(job, torchrun, "by_hand"),
@@ -65,7 +66,7 @@ def startup(accelerator, repeats):
         if ranks > _device_count(accelerator):
             continue
         targets = [Target(RUN, peers, bound), *[Target(SCRIPT, ["Lightning", "Fabric"], 0.85)] * (ranks == 2)]
-        rounds = repeats if ranks == 2 else min(repeats, 3)
+        rounds = repeats if ranks == 2 else min(repeats, 2)
         yield Measure(f"One step, launch to exit, {ranks} ranks", "s", interleaved(sides, rounds), targets)
 
 

@@ -141,3 +141,5 @@ if __name__ == "__main__":
     else:
         SIDES[side](one_step := Job(ranks, accelerator, steps=1))
         assert len(one_step.times) == 1
+        if side in ("by_hand", "accelerate") and dist.is_initialized():
+            dist.destroy_process_group()

@@ -80,7 +80,7 @@ def step(accelerator, repeats):
 def throughput(accelerator, repeats):
     ranks = min(2, _device_count(accelerator))
     for strategy in STRATEGIES:
-        samples = _named(result_of(*torchrun(ranks), GPT, "speed", strategy, accelerator, 2 * repeats))
+        samples = _named(result_of(*torchrun(ranks), GPT, "speed", strategy, accelerator, 4 * repeats))
         yield Measure(f"GPT speed, {strategy}", "tokens/s", samples, [Target(TRAINER, [HAND], 0.98, at_least=True)])
 
 

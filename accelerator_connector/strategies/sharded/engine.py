@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import ConfigurationError
-from ..absent import absent_gradient, is_absent
+from ..absent import absent_gradient, is_absent, reduce_gradients
+from ..collectives import Collectives
 from ..engine import Engine, Site, Steps, norm_over_shards
 from ..layers import as_trainable
 
 _MOST_BYTES_IN_FLIGHT = 64 * 2**20
+_LONGEST_SHORT_VECTOR = 2**16
 
 
 class ShardedEngine(Engine):
@@ -38,7 +40,7 @@ class ShardedEngine(Engine):
             return optimizer
 
         self._oss = OSS([{"params": list(members)} for members in self._members], optim=keep_own_share)
-        self._wrapper = _InFixedOrder(Steps(module), self._oss)
+        self._wrapper = _InFixedOrder(Steps(module), self._oss, site.collectives)
 
     def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -96,7 +98,7 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
 
     _reference_trainable_mask: list[bool]
 
-    def __init__(self, steps: Steps, oss: OSS) -> None:
+    def __init__(self, steps: Steps, oss: OSS, collectives: Collectives) -> None:
         # Buckets would keep a full-size gradient on every rank.
         super().__init__(
             steps,
@@ -106,6 +108,7 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
             reduce_buffer_size=0,
             warn_on_trainable_params_changed=False,
         )
+        self._collectives = collectives
         self.syncing = True
         #: Gradients have been made since the last step.
         self.awaits_step = False
@@ -124,7 +127,10 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
             super().refresh_trainable()
         # The last to be reduced come first. Like DDP, this expects backward to run against the order of registration.
         self._order = [parameter for parameter in self.module.parameters() if parameter in self._reducers]
-        self._owned = [parameter for parameter in self._order if self._trainable_param_to_rank[parameter] == self._rank]
+        self._owned = {parameter for parameter in self._order if self._trainable_param_to_rank[parameter] == self._rank}
+        # Biases and norms are most of a model's tensors and almost none of its bytes, so they travel together.
+        self._vectors = [parameter for parameter in self._order if _is_short_vector(parameter)]
+        self._one_by_one = [parameter for parameter in self._order if not _is_short_vector(parameter)]
         self._start_over()
 
     def _detect_train_change(self) -> bool:
@@ -180,12 +186,21 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
             if parameter in absent:
                 parameter.grad = absent_gradient(parameter)
             self._reduce(parameter)
+        self._reduce_vectors()
         self._consume_work_handles()
         for parameter in absent:
             if parameter.grad is not None and is_absent(parameter.grad):
                 parameter.grad = None
         self._reduced = True
         self._start_over()
+
+    @torch.no_grad()
+    def _reduce_vectors(self) -> None:
+        with as_trainable(self._vectors):
+            reduce_gradients(self._vectors, lambda flat: self._collectives.all_reduce(flat * self._world_size_scaling))
+        for parameter in self._vectors:
+            # A copy, since a view would keep the other ranks' gradients too.
+            parameter.grad = parameter.grad.clone() if parameter.grad is not None and parameter in self._owned else None
 
     def forget_gradients(self) -> None:
         for parameter in self._order:
@@ -197,11 +212,15 @@ class _InFixedOrder(ShardedDataParallel):  # type: ignore[misc]
             self._grad_hooks.pop().remove()
 
     def _start_over(self) -> None:
-        self._waiting = list(self._order)
+        self._waiting = list(self._one_by_one)
         self._arrived: set[Tensor] = set()
         self._bytes_in_flight: deque[int] = deque()
         self._grad_to_be_reduced = [True] * len(self._trainable_params)
         self._bucket_flush_callback_set = True  # `reduce_the_rest` does the waiting
+
+
+def _is_short_vector(parameter: Tensor) -> bool:
+    return parameter.dim() < 2 and parameter.numel() <= _LONGEST_SHORT_VECTOR
 
 
 def _refuse_mixed_types(groups: list[list[Tensor]]) -> None:

@@ -33,7 +33,9 @@ def _draw_one(panel, measure):
         panel.barh(row, middle, color=_OURS if side.startswith("our") else _PEERS, xerr=spread, ecolor="#404040")
         panel.text(max(samples), row, f"  {short(middle)}", va="center", fontsize=9)
     better = "higher" if measure.targets[0].at_least else "lower"
-    panel.set_title(f"{measure.title} ({measure.unit}, {better} is better)", loc="left", fontsize=9, weight="bold")
+    panel.set_title(
+        f"{measure.title} ({measure.unit}, {better} is better)", loc="left", x=-0.6, fontsize=9, weight="bold"
+    )
     panel.set_yticks(range(len(measure.samples)), measure.samples, fontsize=9)
     panel.tick_params(length=0)
     panel.margins(x=0.15)

@@ -1,12 +1,16 @@
 """The manual is true: its Python runs, its `explain` output is today's, and its links lead somewhere."""
 
 import ast
+import inspect
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 
+import accelerator_connector
+from accelerator_connector import strategies
+from accelerator_connector.selection.flags import READERS
 from tests.processes import ROOT, python, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/README.md"))]
@@ -28,9 +32,13 @@ def test_a_pages_python_runs_as_one_script(page):
 
 
 @each([page for page in PAGES if blocks(page, "py")])
-def test_a_pages_fragments_are_python(page):
-    for fragment in blocks(page, "py"):
-        assert ast.parse(fragment, page.name).body
+def test_a_pages_fragments_are_python_and_pass_only_arguments_that_exist(page):
+    nodes = [node for fragment in blocks(page, "py") for node in ast.walk(ast.parse(fragment, page.name))]
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        name = getattr(call.func, "id", "")
+        if called := getattr(strategies, name, None) or getattr(accelerator_connector, name, None):
+            known = {*inspect.signature(called).parameters, *(getattr(called, "option_names", None) or ()), *READERS}
+            assert {keyword.arg for keyword in call.keywords} - {None} <= known, ast.unparse(call)
 
 
 def dry_runs():

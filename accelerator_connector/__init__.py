@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .planning import estimate_speed as estimate_speed
     from .planning import resolve as resolve
     from .selection.machine import Machine as Machine
-    from .selection.memory.model import ModelSize as ModelSize
+    from .selection.model_size import ModelSize as ModelSize
     from .selection.plan import Plan as Plan
     from .training.module import TrainModule as TrainModule
     from .training.pretrained.loading import load_pretrained as load_pretrained
@@ -27,7 +27,7 @@ _MODULES = {
     "ConfigurationError": "errors",
     "Machine": "selection.machine",
     "MisconfigurationException": "errors",
-    "ModelSize": "selection.memory.model",
+    "ModelSize": "selection.model_size",
     "Plan": "selection.plan",
     "Runtime": "training.runtime",
     "TrainModule": "training.module",

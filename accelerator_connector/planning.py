@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ._utils.values import parse_bool, parse_int
 from .errors import ConfigurationError
@@ -18,15 +18,18 @@ from .selection.flags.parser import parse
 from .selection.machine import Machine
 from .selection.memory.choice import Workload
 from .selection.memory.estimate import MemoryEstimate, estimate_peak
-from .selection.memory.model import ModelDescription, ModelSize, describe_size
+from .selection.memory.model import ModelDescription
 from .selection.memory.schemes import MemorySetup
+from .selection.memory.sized import SizeDescription
 from .selection.memory.totals import WeightTotals
+from .selection.model_size import ModelSize
 from .selection.plan import Plan
 from .selection.probe import gpu_memory, probe
 from .selection.resolver import resolve_with_objects
-
-if TYPE_CHECKING:
-    from .selection.speed.estimate import SpeedEstimate
+from .selection.speed.estimate import SpeedEstimate, estimate_step
+from .selection.speed.job import hardware_of_plan, step_layout
+from .selection.speed.layouts import Layout
+from .selection.speed.work import work_of_size
 
 _SIZES = (ModelSize, int, float, str)
 _MOST_RANKS = 2**24
@@ -40,15 +43,21 @@ def resolve(
     model: object = None,
     optimizer: object = None,
     batch: object = None,
+    accumulate_grad_batches: int | None = None,
+    global_batch_size: int | None = None,
     **flags: Any,
 ) -> Plan:
     """The plan for these flags, or a `ConfigurationError` with the fix.
 
     `env` defaults to `os.environ` and `machine` to a probe; give them to try a cluster that you are not on.
-    With a `model`, `auto` shards as much as it needs; `optimizer` and `batch` are as for `estimate_memory`.
+    With a `model`, `auto` shards as much as it needs, and with a `batch` on a named device it takes the fastest
+    layout that fits. `optimizer` and `batch` are as for `estimate_memory`, and the next two as for the Trainer.
     Resolving imports no back end, starts nothing and writes no variable.
     """
-    return resolve_with_objects(flags, env, machine, workload_of(model, optimizer, batch)).plan
+    workload = workload_of(model, optimizer, batch)
+    if accumulate_grad_batches is not None or global_batch_size is not None:
+        workload = with_step(workload, accumulate_grad_batches, global_batch_size)
+    return resolve_with_objects(flags, env, machine, workload).plan
 
 
 def estimate_memory(
@@ -121,15 +130,12 @@ def estimate_speed(
     accumulate_grad_batches: int = 1,
     activation_checkpointing: bool = False,
     **flags: Any,
-) -> "SpeedEstimate":
+) -> SpeedEstimate:
     """The time of one optimizer step on nodes like `machine`, or like this one for None. The job need not fit.
 
     `model` is a `ModelSize` or a module, which may be on the meta device. `batch_size` is that of one data shard, and
     `flags` are the Trainer's. They alone describe the job: a launcher's variables are not read.
     """
-    from .selection.speed.estimate import estimate_step, hardware_of_plan, layout_of_plan
-    from .selection.speed.work import work_of_size
-
     tokens, samples = _count("sequence_length", sequence_length), _count("batch_size", batch_size)
     rounds = _count("accumulate_grad_batches", accumulate_grad_batches)
     if (checkpoints := parse_bool(activation_checkpointing)) is None:
@@ -147,16 +153,17 @@ def estimate_speed(
     if isinstance(model, _SIZES):
         work = work_of_size(model if isinstance(model, ModelSize) else ModelSize(model), tokens)
     else:
-        from .sizing.flops import own_precision, work_of_module
+        from .sizing.flops import work_of_module
 
         work = work_of_module(model, description.weights, tokens)
-        precision = precision if "precision" in plan.given else own_precision(model)
+        precision = precision if "precision" in plan.given else description.own_precision
     if "strategy" not in plan.given and plan.world_size > 1:
         with suppress(ConfigurationError):  # Nothing fits, which is not this function's concern.
-            plan = plan.for_memory(Workload(lambda options: description).decide(strategy, plan, machine.device_memory))
+            plan = plan.for_memory(Workload(lambda options: description).decide(strategy, plan, machine.memory_limit))
         notes.append(f"No strategy was named, so this is for {(plan.memory and plan.memory.chosen) or plan.strategy}.")
-    layout, left_out = layout_of_plan(plan, precision, samples, rounds, checkpoints or description.checkpoints)
-    return estimate_step(work, hardware, layout, (*notes, *left_out))
+    layout = Layout(plan.outcomes.final_strategy(plan.memory), plan.degrees, samples, rounds)
+    step, left_out = step_layout(layout, plan.mesh, precision, checkpoints or description.checkpoints)
+    return estimate_step(work, hardware, step, (*notes, *left_out))
 
 
 def workload_of(model: object, optimizer: object, batch: object) -> Workload | None:
@@ -169,9 +176,22 @@ def workload_of(model: object, optimizer: object, batch: object) -> Workload | N
     return None
 
 
+def with_step(workload: Workload | None, accumulation: object, global_batch_size: object) -> Workload:
+    """The workload with these two arguments of the Trainer's, of which at least one is given."""
+    given = {"accumulate_grad_batches": accumulation, "global_batch_size": global_batch_size}
+    counts = {name: _count(name, value) for name, value in given.items() if value is not None}
+    named = " and ".join(f"{name}={count}" for name, count in counts.items())
+    if workload is None:
+        raise ConfigurationError(f"No model was given for {named}.", "Give the model and its batch too.")
+    if len(counts) > 1:
+        raise ConfigurationError(f"{named} both set the samples in a step.", "Leave out accumulate_grad_batches.")
+    size = counts.get("global_batch_size")
+    return replace(workload, accumulation=counts.get("accumulate_grad_batches", 1), global_batch_size=size)
+
+
 def _describe(model: Any, optimizer: object, batch: object, options: Mapping[str, Any]) -> ModelDescription:
     if isinstance(model, _SIZES):
-        return describe_size(model if isinstance(model, ModelSize) else ModelSize(model), optimizer, batch)
+        return SizeDescription(model if isinstance(model, ModelSize) else ModelSize(model), optimizer, batch)
     if isinstance(model, type) or not hasattr(model, "named_parameters"):
         problem = f"model={shown(model)} is neither a ModelSize nor an nn.Module."
         raise ConfigurationError(problem, "Give one, such as ModelSize('7B').")

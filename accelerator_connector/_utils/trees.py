@@ -114,3 +114,9 @@ def with_fields(original: Any, fields: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(changed, key, value)  # It may be frozen.
     return changed
+
+
+def first_input(batch: object) -> Tensor | None:
+    """The tensor whose length is taken for the batch's number of samples."""
+    inputs = tensors_in(batch.get("input_ids", batch) if isinstance(batch, Mapping) else batch)
+    return next((each for each in inputs if each.dim() and each.numel()), None)

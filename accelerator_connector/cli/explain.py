@@ -14,14 +14,17 @@ from ..selection.explanation.render import columns
 from ..selection.flags.fixes import Flags
 from ..selection.flags.parser import parse
 from ..selection.machine import machine_from_text
-from ..selection.plan import Plan
+from ..selection.plan import Plan, json_safe
 from ..selection.resolver import MissingAddress, resolve_with_objects
 from .flags import add_flags, given_flags
 from .workload import MODEL_OPTIONS, add_model_options, read_workload
 
 if TYPE_CHECKING:
     from ..selection.explanation.chart import Chart
+    from ..selection.explanation.ranking import RankingTable
     from ..selection.memory.choice import Workload
+
+_NO_DEVICE_NAME = "The GPU's name is not known, so no layouts are ranked. Add it to --machine, as in device=H100."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,12 +84,16 @@ def _explain(arguments: argparse.Namespace) -> int:
     try:
         plan = plan_for(flags)
     except ConfigurationError as refused:
-        chart = _chart(workload, None)
+        chart, ranking = _chart(workload, None), _ranking(workload, None)
         # There is a chart if only the memory stage refused. It shows by how much, beside the plan without a model.
-        _write_page(arguments.html, chart and resolve_with_objects(flags, env, machine).plan, chart, refused, [])
+        so_far = chart and resolve_with_objects(flags, env, machine).plan
+        _write_page(arguments.html, so_far, chart, ranking, refused, [])
         if arguments.json:
-            _print_json({"refusal": _refusal_as_dict(refused)}, memory=chart and chart.to_dict())
+            ranked = ranking and json_safe(ranking.to_dict())
+            _print_json({"refusal": _refusal_as_dict(refused)}, memory=chart and chart.to_dict(), ranking=ranked)
         elif chart:
+            if ranking and ranking.ranking.rows:
+                print(ranking.title, *columns(ranking.rows(), indent="  "), "", sep="\n")
             print(chart.as_text(), end="\n\n", flush=True)
         raise _AlreadyInJson(refused.problem, refused.fix) from None
     why_not = None if arguments.why_not is None else _why_not(arguments.why_not, plan, flags, plan_for)
@@ -99,10 +106,12 @@ def _explain(arguments: argparse.Namespace) -> int:
     before_launch += [f"{pending.problem} {pending.fix}"] if pending else []
     blocks = [("Before it can launch", before_launch)]
     blocks += [(f"Why not {why_not['strategy']}", [why_not["reason"], why_not["fix"]])] if why_not else []
+    if plan.memory and not plan.memory.speed and plan.accelerator == "cuda":
+        blocks.append(("Speed", [_NO_DEVICE_NAME]))
     chart = _chart(workload, plan)
-    _write_page(arguments.html, plan, chart, None if pending else refusal, blocks)
+    _write_page(arguments.html, plan, chart, _ranking(workload, plan), None if pending else refusal, blocks)
     if arguments.json:
-        values = {**plan.to_dict(), "sources": dict(plan.sources), "notes": [*plan.notes, *before_launch]}
+        values = {**plan.to_dict(), "sources": dict(plan.sources), "notes": [*plan.all_notes, *before_launch]}
         values["launch_refusal"] = refusal and _refusal_as_dict(refusal)
         _print_json(values, why_not=why_not, memory=chart and chart.to_dict())
     else:
@@ -131,6 +140,14 @@ def _chart(workload: "Workload | None", plan: Plan | None) -> "Chart | None":
     return Chart.of(workload.first_planner, plan.memory if plan else None)
 
 
+def _ranking(workload: "Workload | None", plan: Plan | None) -> "RankingTable | None":
+    if not (workload and workload.first_choice and (ranking := workload.first_choice.ranking)):
+        return None
+    from ..selection.explanation.ranking import RankingTable
+
+    return RankingTable.of(plan) if plan else RankingTable(ranking, None)
+
+
 def _print_json(values: dict[str, Any], **optional: object) -> None:
     print(json.dumps({**values, **{name: value for name, value in optional.items() if value}}, indent=2))
 
@@ -157,7 +174,7 @@ def _why_not(name: str, plan: Plan, flags: Flags, plan_for: Callable[[Flags], Pl
     else:
         step = plan.decision("strategy")
         if plan.memory and plan.memory.chosen != step.outcome:
-            step = plan.memory.decision
+            step = (plan.memory.layout and plan.memory.speed) or plan.memory.decision
         by_auto = f"auto chose {plan.strategy} by row {step.row}: {step.reason}"
         why = f"{request.label('strategy')} was asked for." if "strategy" in plan.given else by_auto
         reason, fix = f"Nothing rules it out, but {why}", f"--strategy {name} gives {other.summary().splitlines()[0]}."

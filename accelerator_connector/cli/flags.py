@@ -34,10 +34,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     current = parser.add_argument_group("selection")
     for group, flags in ((current, _FLAGS), (parser.add_argument_group("Lightning 1.x spellings"), _LIGHTNING_FLAGS)):
         for name, (metavar, summary) in flags.items():
-            group.add_argument(*_spellings(name), metavar=metavar, help=summary, action=Once)
+            group.add_argument(*spellings(name), metavar=metavar, help=summary, action=Once)
     # It takes no value, so that it cannot swallow the script that follows it on `run`'s command line.
     summary = "pool batch norm's statistics over all ranks"
-    current.add_argument(*_spellings("sync_batchnorm"), action="store_const", const=True, help=summary)
+    current.add_argument(*spellings("sync_batchnorm"), action="store_const", const=True, help=summary)
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -58,5 +58,5 @@ class Once(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-def _spellings(name: str) -> list[str]:
+def spellings(name: str) -> list[str]:
     return list(dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]))

@@ -9,23 +9,32 @@ from .._utils.text import counted
 from ..errors import ConfigurationError
 from ..selection.explanation import render
 from ..selection.explanation.chart import PARTS, Chart, ChartBar
+from ..selection.explanation.ranking import RankingTable
 from ..selection.memory.model import size_text
 from ..selection.plan import Plan
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MOST_RANKS_IN_A_NODE = 16
+_MOST_LAYOUTS = 8
 
 Blocks = Sequence[tuple[str, Sequence[str]]]
 
 
 def write_page(
-    path: str, plan: Plan | None, chart: Chart | None, refusal: ConfigurationError | None, extras: Blocks
+    path: str,
+    plan: Plan | None,
+    chart: Chart | None,
+    ranking: RankingTable | None,
+    refusal: ConfigurationError | None,
+    extras: Blocks,
 ) -> None:
     """With a `refusal` too, `plan` is as far as resolving got. `extras` are further titled paragraphs."""
     title = "Refused" if refusal or not plan else render.headline(plan)
     body = [f"<h1>{escape(title)}</h1>"]
     if refusal:
         body.append(f'<div class="refusal">{_paragraphs(str(refusal).splitlines())}</div>')
+    if ranking:
+        body.append(_section(ranking.title, _ranking(ranking, plan.memory.advice if plan and plan.memory else "")))
     if chart:
         body.append(_section(chart.title, _chart(chart)))
     if plan:
@@ -93,6 +102,25 @@ def _nodes(plan: Plan) -> str:
         boxes.append(f'<div class="node"><h3>node {node.number}</h3><div>{"".join(chips)}</div></div>')
     notes = [f"This plan is that of rank {plan.global_rank}.", placement.caveat]
     return f'<div class="nodes">{"".join(boxes)}</div><div class="small">{_paragraphs(notes)}</div>'
+
+
+def _ranking(table: RankingTable, advice: str) -> str:
+    shown = table.shown(_MOST_LAYOUTS)
+    span = max((each.row.speed.tokens_per_second * (1 + each.row.speed.error) for each in shown), default=1)
+    header = f"<span></span><span>flags</span><span>{table.ranking.unit} a second, with the error to expect</span>"
+    lines = [f'<div class="layout small">{header}<span></span><span class="size">memory</span></div>'] if shown else []
+    for each in shown:
+        share, error = each.row.speed.tokens_per_second / span, each.row.speed.error
+        flags = " ".join(f"<span>{escape(flag)}</span>" for flag in each.row.flags.replace(", ", ",\n").splitlines())
+        lines.append(
+            f'<div class="layout{" planned" * (each.mark == "plan")}"><span class="stage">{each.place}</span>'
+            f'<span class="flags">{flags}{f" <em>{each.mark}</em>" if each.mark else ""}</span>'
+            f'<span class="track"><span class="fill"><i class="part0" style="width:{share:.2%}"></i></span>'
+            f'<i class="range" style="left:{share * (1 - error):.2%};width:{2 * share * error:.2%}"></i></span>'
+            f'<span class="size">{each.speed} <small>&plusmn;{each.error}</small></span>'
+            f'<span class="size">{size_text(each.row.memory.peak)}</span></div>'
+        )
+    return f'{"".join(lines)}{_paragraphs([advice])}<div class="small">{_paragraphs(table.notes(shown))}</div>'
 
 
 def _chart(chart: Chart) -> str:

@@ -12,16 +12,16 @@ from ..errors import ConfigurationError
 from ..selection.degrees import Degrees
 from ..selection.flags.fixes import Flags, shown, with_proven_fix
 from ..selection.flags.parser import parse
-from .flags import Once
+from .flags import Once, spellings
 
 if TYPE_CHECKING:
     from ..selection.memory.choice import Workload
     from ..selection.memory.model import ModelDescription
 
-MODEL_OPTIONS = ("model", "optimizer", "batch", "lora", "activation_checkpointing")
+_STEP_OPTIONS = ("accumulate_grad_batches", "global_batch_size")
+MODEL_OPTIONS = ("model", "optimizer", "batch", "lora", "activation_checkpointing", *_STEP_OPTIONS)
 
 _Describe = Callable[[Mapping[str, Any]], "ModelDescription"]
-_BATCH = re.compile(r"([0-9]{1,7}) *[x*,\u00d7] *([0-9]{1,8})")
 _SIZE_IN_BYTES = re.compile(r"[0-9.]+ *[kmgt]i?b")
 # A frozen base is loaded in the type that a mixed precision computes in.
 _HALF_TYPES = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
@@ -30,20 +30,24 @@ _MOST_LORA_RANK = 4096
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("memory")
+    group = parser.add_argument_group("memory and speed")
     group.add_argument("--model", action=Once, help="a size such as 7B, or a Hugging Face model's name or folder")
     group.add_argument("--optimizer", metavar="NAME", action=Once, help="adam (default), sgd, sgd_momentum, ...")
     group.add_argument("--batch", metavar="SAMPLESxTOKENS", action=Once, help="one data shard's, such as 4x2048")
     summary = f"train adapters on a frozen model; the rank is {_LORA_RANK} if left out"
     group.add_argument("--lora", metavar="RANK", nargs="?", const=_LORA_RANK, action=Once, help=summary)
-    names = ("--activation-checkpointing", "--activation_checkpointing")
+    names = spellings("activation_checkpointing")
     group.add_argument(*names, action="store_const", const=True, help="recompute each block in the backward pass")
+    summaries = ("the batches in a step", "the samples in a step, which lets auto vary the degrees and the batch")
+    for name, summary in zip(_STEP_OPTIONS, summaries, strict=True):
+        group.add_argument(*spellings(name), metavar="N", action=Once, help=summary)
 
 
 def read_workload(arguments: argparse.Namespace, flags: Flags) -> "Workload | None":
     given = [name for name in MODEL_OPTIONS if getattr(arguments, name) is not None]
     if not given:
         return None
+    from ..planning import with_step
     from ..selection.memory.choice import Workload
     from ..selection.memory.optimizers import kind_of
     from ..selection.memory.remedies import HOW_TO_CHECKPOINT
@@ -77,20 +81,22 @@ def read_workload(arguments: argparse.Namespace, flags: Flags) -> "Workload | No
         found.with_lora = cache(lambda precision: build(rank or int(_LORA_RANK), precision)(options))
         return found
 
-    return Workload(described)
+    step = [getattr(arguments, name) for name in _STEP_OPTIONS]
+    return Workload(described) if step == [None, None] else with_step(Workload(described), *step)
 
 
 def _from_size(
     text: str, optimizer: str | None, shape: tuple[int, int] | None, rank: int | None, precision: str | None
 ) -> _Describe | None:
-    from ..selection.memory.model import ModelSize, describe_size, read_count, with_adapters
+    from ..selection.memory.sized import SizeDescription
+    from ..selection.model_size import ModelSize, read_count, with_adapters
 
     if _SIZE_IN_BYTES.fullmatch(text.lower()):
         raise ConfigurationError(f"--model {shown(text)} is in bytes.", "Give the number of parameters, such as 7B.")
     if read_count(text) is None:
         return None
     size = with_adapters(ModelSize(text), rank) if rank else ModelSize(text)
-    return lambda _: describe_size(size, optimizer, shape, precision if precision in _HALF_TYPES else None)
+    return lambda _: SizeDescription(size, optimizer, shape, precision if precision in _HALF_TYPES else None)
 
 
 def _from_config(
@@ -129,9 +135,10 @@ def _from_config(
 
 
 def _batch_shape(text: str | None) -> tuple[int, int] | None:
-    found = _BATCH.fullmatch((text or "").strip().lower())
-    shape = (int(found[1]), int(found[2])) if found else None
-    if text is not None and (shape is None or 0 in shape):
+    from ..selection.memory.sized import samples_and_tokens
+
+    shape = samples_and_tokens(text)
+    if text is not None and shape is None:
         problem = f"--batch {shown(text)} is not a number of samples and of tokens."
         raise ConfigurationError(problem, "Give both, as in --batch 4x2048.")
     return shape

@@ -95,6 +95,10 @@ class StrategySpec(NamedTuple):
             strategy.start_method = self.start_method
         return strategy
 
+    def is_same_as(self, other: "StrategySpec") -> bool:
+        """Whether the two train alike, however each was named and starts its ranks."""
+        return (self.family, self.options) == (other.family, other.options)
+
     @property
     def variant(self) -> str:
         """The precision table's `strategy`: the family, unless an option that is on has rows of its own."""
@@ -128,7 +132,9 @@ _ALIASES = {
     "fsdp": _spec("ddp_fully_sharded"),
     "fsdp_native": _spec("ddp_fully_sharded"),
     "fsdp_cpu_offload": _spec("ddp_fully_sharded", cpu_offload=True),
+    "fsdp_no_reshard": _spec("ddp_fully_sharded", reshard_after_forward=False),
     "fsdp_hybrid": _spec("ddp_fully_sharded", hybrid=True),
+    "fsdp_hybrid_no_reshard": _spec("ddp_fully_sharded", hybrid=True, reshard_after_forward=False),
     "deepspeed_stage_1": _spec("deepspeed", stage=1),
     "deepspeed_stage_1_offload": _spec("deepspeed", stage=1, offload_optimizer=True),
     "deepspeed_stage_2": _spec("deepspeed", stage=2),

@@ -120,8 +120,8 @@ class Ranks(NamedTuple):
 
     def degrees(self) -> list[Degrees]:
         """All that work on these ranks."""
-        counts = _divisors(self.world_size)
-        return list(filter(self.takes, (Degrees(each, count // each) for count in counts for each in _divisors(count))))
+        counts = divisors(self.world_size)
+        return list(filter(self.takes, (Degrees(each, count // each) for count in counts for each in divisors(count))))
 
 
 def nearest(asked: Degrees, ranks: Ranks, works: Callable[[Degrees], bool]) -> tuple[str, list[Changes]]:
@@ -174,6 +174,6 @@ def refuse_split(model: Splittable, degrees: Degrees, ranks: Ranks) -> None:
         raise with_first_fix(refusal) from None
 
 
-def _divisors(count: int) -> list[int]:
+def divisors(count: int) -> list[int]:
     small = [each for each in range(1, isqrt(count) + 1) if count % each == 0]
     return sorted({*small, *(count // each for each in small)})

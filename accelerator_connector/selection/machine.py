@@ -56,6 +56,16 @@ class Machine:
             network=None if network is None else _rate(network),
         )
 
+    @property
+    def memory_limit(self) -> int | None:
+        """`device_memory`, or else what the maker gives for the `device_name`."""
+        if self.device_memory or not self.device_name:
+            return self.device_memory
+        from .speed.devices import find_device
+
+        device = find_device(self.device_name)
+        return device and device.memory_gb * 10**9
+
     def __str__(self) -> str:
         kinds = [f"{count} x {kind}" for kind in ("cuda", "mps", "tpu", "ipu") if (count := getattr(self, kind))]
         memory = f", {self.device_memory / 1e9:.4g} GB each" if self.device_memory else ""

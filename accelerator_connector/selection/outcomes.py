@@ -14,6 +14,7 @@ from .mesh import Mesh, build_mesh
 
 if TYPE_CHECKING:
     from .memory.estimate import MemoryEstimate
+    from .speed.layouts import Layout, Ranking
 
 
 class Decision(NamedTuple):
@@ -26,7 +27,7 @@ class Decision(NamedTuple):
 
 
 class MemoryDecision(NamedTuple):
-    """What the memory table decided. It is small and holds no part of the model, so ranks can pass it around."""
+    """What the memory and speed tables decided. It holds no part of the model, so ranks can pass it around."""
 
     decision: Decision
     #: The strategy that `auto` chose. None where the user named a strategy.
@@ -35,6 +36,13 @@ class MemoryDecision(NamedTuple):
     limit: int | None
     headroom: float
     warning: str = ""
+    #: The speed table's row, on a machine that names its device.
+    speed: Decision | None = None
+    #: The layouts that fit, where speed is known, and the one of them that `auto` took.
+    ranking: "Ranking | None" = None
+    layout: "Layout | None" = None
+    #: Names a layout that is clearly faster, and that was not taken.
+    advice: str = ""
 
 
 class StageOutcomes(NamedTuple):
@@ -43,8 +51,11 @@ class StageOutcomes(NamedTuple):
     strategy: StrategySpec
     decisions: tuple[Decision, ...]
     warnings: tuple[str, ...]
+    degrees: Degrees = Degrees()
 
     def final_strategy(self, memory: MemoryDecision | None) -> StrategySpec:
+        if memory and memory.layout:
+            return memory.layout.strategy
         return STRATEGIES[memory.chosen] if memory and memory.chosen else self.strategy
 
 
@@ -105,8 +116,17 @@ class PlanFields:
     @property
     def mesh(self) -> Mesh:
         """The sizes of the axes `replicate`, `shard`, `context` and `tensor`."""
+        return self.mesh_of(self.family, self.options, self.degrees)
+
+    def mesh_of(self, family: str, options: Mapping[str, Any], degrees: Degrees) -> Mesh:
+        """The mesh of these ranks under another strategy or other degrees."""
         per_node = self.world_size // self.num_nodes if self.num_nodes else self.rank_counts.node_multiple
-        return build_mesh(self.family, self.options, self.world_size, per_node, *self.degrees)
+        return build_mesh(family, options, self.world_size, per_node, *degrees)
+
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        """`notes`, and the advice of the speed table."""
+        return (*self.notes, self.memory.advice) if self.memory and self.memory.advice else self.notes
 
     @property
     def degrees(self) -> Degrees:

@@ -23,12 +23,16 @@ class Plan(PlanFields):
     def for_memory(self, memory: MemoryDecision | None) -> "Plan":
         """The plan that the same job gets with this memory decision in place of any earlier one."""
         earlier, strategy = self.outcomes, self.outcomes.final_strategy(memory)
+        degrees = memory.layout.degrees if memory and memory.layout else earlier.degrees
+        later = filter(None, (memory.decision, memory.speed)) if memory else ()
         return replace(
             self,
+            tensor_parallel=degrees.tensor,
+            context_parallel=degrees.context,
             strategy=strategy.name,
             family=strategy.family,
             options=dict(strategy.options),
-            decisions=(*earlier.decisions, memory.decision) if memory else earlier.decisions,
+            decisions=(*earlier.decisions, *later),
             warnings=(*earlier.warnings, memory.warning) if memory and memory.warning else earlier.warnings,
             memory=memory,
         )
@@ -57,26 +61,30 @@ class Plan(PlanFields):
         details = f"precision {self.precision}, launcher {self.launcher}, environment {self.environment}"
         for axis, degree in self.degrees._asdict().items():
             details += f", {axis} groups {render.groups_text(self, axis)}" if degree > 1 else ""
-        notes = [*(step.reason for step in self.decisions if step.row in NOTEWORTHY), *self.notes]
+        notes = [*(step.reason for step in self.decisions if step.row in NOTEWORTHY), *self.all_notes]
         return "\n".join(filter(None, [f"{render.headline(self)}, {details}", " ".join(notes)]))
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON-safe values. How the flags were spelled makes no difference to it."""
-        values = {name: _json_safe(getattr(self, name)) for name in _JSON_FIELDS.split()}
+        values = {name: json_safe(getattr(self, name)) for name in _JSON_FIELDS.split()}
         decisions = [step._asdict() for step in self.decisions]
-        return {**values, "decisions": decisions, "notes": list(self.notes), "warnings": list(self.warnings)}
+        if self.memory and self.memory.ranking:
+            from .explanation.ranking import RankingTable
+
+            values["ranking"] = json_safe(RankingTable.of(self).to_dict())
+        return {**values, "decisions": decisions, "notes": list(self.all_notes), "warnings": list(self.warnings)}
 
     def _repr_html_(self) -> str:
         return render.as_html(self)
 
 
-def _json_safe(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): _json_safe(item) for key, item in value.items()}
+        return {str(key): json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_json_safe(item) for item in value]
+        return [json_safe(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(str(_json_safe(item)) for item in value)
+        return sorted(str(json_safe(item)) for item in value)
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return getattr(value, "__qualname__", None) or str(value)

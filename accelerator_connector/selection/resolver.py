@@ -103,7 +103,7 @@ class _Resolver:
         has_own_device = len(layout.devices) > 1 and FAMILIES[strategy.family].rank_for_each != "node"
         # A plan is pickled, so it leaves the user's object out.
         description = strategy if strategy.instance is None else strategy._replace(instance=None)
-        outcomes = StageOutcomes(description, tuple(self.decisions), tuple(facts.warnings))
+        outcomes = StageOutcomes(description, tuple(self.decisions), tuple(facts.warnings), degrees)
         plan = Plan(
             **{name: value for name, value in vars(layout).items() if name not in ("ranks", "sources")},
             strategy=strategy.name,
@@ -135,7 +135,7 @@ class _Resolver:
         )
         if workload:
             on_real_gpus = facts.probed and accelerator == "cuda"  # Their memory is probed only for a model.
-            limit = probe.gpu_memory(facts.variables) if on_real_gpus else facts.machine.device_memory
+            limit = probe.gpu_memory(facts.variables) if on_real_gpus else facts.machine.memory_limit
             try:
                 if degrees.ranks > 1:
                     decisions = (*outcomes.decisions, workload.check_degrees(strategy, plan))

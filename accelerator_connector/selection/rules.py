@@ -384,10 +384,17 @@ _AUTO_DOES_NOT_FIT = {"limit": "known", "asked": "auto", "plan_fits": "no"}
 MEMORY = Table(
     "memory",
     "Does the model fit, and how much sharding does it need?",
-    {"limit": "unknown known", "asked": "auto named", "plan_fits": "no yes", **dict.fromkeys(CANDIDATES, "no yes")},
+    {
+        "limit": "unknown known",
+        "asked": "auto named by_speed",
+        "plan_fits": "no yes",
+        **dict.fromkeys(CANDIDATES, "no yes"),
+    },
     [
         Row("no-limit", AS_PLANNED, "The device's memory is not known, so it decides nothing.", limit="unknown"),
-        Row("fits", AS_PLANNED, "The model fits as planned.", limit="known", plan_fits="yes"),
+        Row("layouts-fit", AS_PLANNED, "Memory rules out what is too big, and speed chooses among the rest.",
+            limit="known", asked="by_speed"),
+        Row("fits", AS_PLANNED, "The model fits as planned.", limit="known", asked="auto named", plan_fits="yes"),
         Row("named-too-big", AS_PLANNED, "The model may not fit, but a named strategy is never changed.",
             limit="known", asked="named", plan_fits="no"),
         Row("shard-states", "ddp_sharded",
@@ -403,6 +410,25 @@ MEMORY = Table(
             **_AUTO_DOES_NOT_FIT, sharded_fits="no", hybrid_fits="no", fully_sharded_fits="no"),
     ],
 )
+
+_AUTO_BY_SPEED = {"speed": "known", "asked": "auto"}
+SPEED = Table(
+    "speed",
+    "With a known model on a named device, which of the layouts that fit is taken?",
+    {"speed": "unknown known", "asked": "auto named", "allowed_layouts": "none fastest_is_simplest simpler_ties"},
+    [
+        Row("speed-unknown", AS_PLANNED, "Speed is not known, so it decides nothing.", speed="unknown"),
+        Row("named-stays", AS_PLANNED, "A named strategy is never changed, so the ranking is only advice.",
+            speed="known", asked="named"),
+        Row("none-allowed", AS_PLANNED, "No layout that auto may take leaves the headroom free, so memory decides.",
+            **_AUTO_BY_SPEED, allowed_layouts="none"),
+        Row("fastest", "fastest", "Of the layouts that auto may take, this is the fastest, and no simpler one ties.",
+            **_AUTO_BY_SPEED, allowed_layouts="fastest_is_simplest"),
+        Row("simplest-of-a-tie", "simplest",
+            "Of the layouts that auto may take, this is the simplest that ties with the fastest.",
+            **_AUTO_BY_SPEED, allowed_layouts="simpler_ties"),
+    ],
+)
 # fmt: on
 
 #: The launcher table's rows that spawn ranks because the command cannot be run again. Launching warns about them.
@@ -410,8 +436,8 @@ CANNOT_RERUN = ("test-runner", "worker", "stdin")
 #: Rows whose outcome may surprise, so that even the short summary of a plan gives their reason.
 NOTEWORTHY = {
     *("auto-past-mps", "fit-past-mps", "fit-shared-past-mps", "tpu-emulated", "auto-tpu-emulated"),
-    *("attach", "notebook", "shard-states", "shard-in-a-node", "shard-everything"),
+    *("attach", "notebook", "shard-states", "shard-in-a-node", "shard-everything", "fastest", "simplest-of-a-tie"),
 }
 
-_IN_ORDER = (ENVIRONMENT, ACCELERATOR, LAYOUT, STRATEGY, MESH, LAUNCHER, PRECISION, BATCHNORM, SPLIT, OPTIMIZER, MEMORY)
-TABLES = {table.name: table for table in _IN_ORDER}
+_FOR_ANY_JOB = (ENVIRONMENT, ACCELERATOR, LAYOUT, STRATEGY, MESH, LAUNCHER, PRECISION, BATCHNORM)
+TABLES = {table.name: table for table in (*_FOR_ANY_JOB, SPLIT, OPTIMIZER, MEMORY, SPEED)}

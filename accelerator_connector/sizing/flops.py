@@ -11,9 +11,10 @@ from torch.nn.parameter import is_lazy
 
 from .._compat.torch import GROUPED_MM_OPERATOR
 from .._compat.transformers import pretrained_models
-from .._utils.trees import tensors_in
+from .._utils.trees import first_input, tensors_in
 from ..errors import ConfigurationError
-from ..selection.memory.model import ModelSize, Weight, count_text
+from ..selection.memory.model import Weight
+from ..selection.model_size import ModelSize, count_text
 from ..selection.speed.work import ATTENTION_BACKWARD, Flops, ModelWork, work_of_size
 from ..strategies.common.blocks import find_blocks
 from .splitting import shape_of
@@ -24,7 +25,6 @@ aten = torch.ops.aten
 # Each product -> where its two factors start among its arguments.
 _PRODUCTS = {aten.mm.default: 0, aten.addmm.default: 1, GROUPED_MM_OPERATOR: 0}
 _BATCHED_PRODUCTS = {aten.bmm.default: 0, aten.baddbmm.default: 1}
-_PRECISIONS = {torch.float64: "64-true", torch.float16: "16-true", torch.bfloat16: "bf16-true"}
 _MATRICES_IN_A_LAYER = 4
 
 
@@ -33,6 +33,8 @@ class FlopCounter(MemoryTracker):
 
     torch's own counter gives nothing for the CPU's attention, and ignores a causal mask.
     """
+
+    runs_backward = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,24 +47,18 @@ class FlopCounter(MemoryTracker):
         self.attentions: list[tuple[int, int, int]] = []
         #: The output's elements of each product between activations, as attention that is not fused has two.
         self.scores: list[int] = []
-        #: The elements of weights that recurrent and other fused kernels used.
+        #: The elements of weights that fused kernels used.
         self.uncounted = 0
         self._weights: dict[torch.UntypedStorage, int] = {}
-        self._in_forward = True
 
     def watch(self, fakes: Mapping[Tensor, Tensor], block_of: Mapping[Tensor, int]) -> None:
         super().watch(fakes, block_of)
         matrices = [fake for real, fake in fakes.items() if _is_matrix(real)]
         self._weights = {fake.untyped_storage(): fake.numel() for fake in matrices}
 
-    def end_phase(self) -> None:
-        super().end_phase()
-        self._in_forward = False
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if self._in_forward:
-            self._count(func, args, kwargs or {}, result)
+        self._count(func, args, kwargs or {}, result)
         return result
 
     def _count(self, func: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> None:
@@ -86,8 +82,14 @@ class FlopCounter(MemoryTracker):
             flops = 2 * query.shape[:-1].numel() * key.size(-2) * (query.size(-1) + value.size(-1))
             self.attention = self._with(self.attention, share * flops, ATTENTION_BACKWARD * bool(_gradients(args[:3])))
             self.attentions.append((query.size(1) * query.size(-1), key.size(1) * key.size(-1), key.size(1)))
-        elif any(name in func.name() for name in ("rnn", "trilinear", "transformer", "multi_head")):
-            self.uncounted += sum(self._weights.get(each.untyped_storage(), 0) for each in tensors_in(args))
+        elif "rnn" in func.name():  # Each step of the sequence meets each weight once.
+            flops = 2 * args[0].shape[:-1].numel() * self._elements_of_weights(args)
+            self._add_product(flops, tensors_in(args)[:2], args[0].size(-1), result[0])
+        elif any(name in func.name() for name in ("trilinear", "transformer", "multi_head")):
+            self.uncounted += self._elements_of_weights(args)
+
+    def _elements_of_weights(self, args: Any) -> int:
+        return sum(self._weights.get(each.untyped_storage(), 0) for each in tensors_in(args))
 
     def _add_product(self, flops: float, factors: Any, width: int, result: Tensor) -> None:
         self.matmul = self._with(self.matmul, flops, _gradients(factors))
@@ -100,8 +102,7 @@ class FlopCounter(MemoryTracker):
 
 def work_of_module(module: Any, weights: Sequence[Weight], sequence_length: int) -> ModelWork:
     """The module's work, counted on its `example_batch` or a made-up one. A Hugging Face config is the last resort."""
-    total, trained = sum(each.elements for each in weights), sum(each.elements for each in weights if each.trained)
-    failures = []
+    (total, trained), failures = _counts(weights), []
     for runs, batch, note in _batches(module, sequence_length):
         try:
             return _work(_counted(runs, batch), batch, total, trained, sequence_length, note)
@@ -114,13 +115,13 @@ def work_of_module(module: Any, weights: Sequence[Weight], sequence_length: int)
     raise ConfigurationError(problem, "Give the module an example_batch, or give a ModelSize.")
 
 
-def own_precision(module: Any) -> str:
-    """The precision of a module that nothing casts: that of most of its weights."""
-    elements = Counter[str]()
-    for parameter in module.parameters():
-        if parameter.is_floating_point() and not is_lazy(parameter):
-            elements[_PRECISIONS.get(parameter.dtype, "32-true")] += parameter.numel()
-    return max(elements, key=elements.__getitem__, default="32-true")
+def work_of_batch(module: nn.Module, weights: Sequence[Weight], batch: object) -> ModelWork:
+    """The module's work on this batch as it is. A sample that is no sequence counts as one token."""
+    return _work(_counted(module, batch), batch, *_counts(weights), None, "")
+
+
+def _counts(weights: Sequence[Weight]) -> tuple[int, int]:
+    return sum(each.elements for each in weights), sum(each.elements for each in weights if each.trained)
 
 
 def _batches(module: Any, length: int) -> Iterator[tuple[nn.Module, Any, str]]:
@@ -167,21 +168,21 @@ def _counted(module: nn.Module, batch: object) -> FlopCounter:
     return counter
 
 
-def _work(counter: FlopCounter, batch: Any, total: int, trained: int, length: int, note: str) -> ModelWork:
+def _work(counter: FlopCounter, batch: Any, total: int, trained: int, length: int | None, note: str) -> ModelWork:
     if not counter.products:
         raise ConfigurationError("The module ran no matrix product or convolution, so it has no FLOPs to count.")
-    inputs = tensors_in(batch.get("input_ids", batch) if isinstance(batch, Mapping) else batch)
-    if (first := next((each for each in inputs if each.dim() and each.numel()), None)) is None:
+    if (first := first_input(batch)) is None:
         raise ConfigurationError("The example_batch has no tensor that shows its number of samples.")
     samples, notes = len(first), [note] if note else []
     # Token ids and sequences of vectors show their length. Any other sample, such as an image, is taken as it is.
     is_sequence = first.dim() == (3 if first.is_floating_point() else 2)
-    traced = first.size(1) if is_sequence else length
+    traced = first.size(1) if is_sequence else length or 1
     tokens = samples * traced
-    if not is_sequence:
+    if length and not is_sequence:
         notes.append(f"Each sample of the example_batch counts as sequence_length={length} tokens.")
+    length = length or traced
     if counter.uncounted:
-        notes.append(f"The FLOPs of {count_text(counter.uncounted)} weights in recurrent or fused layers are left out.")
+        notes.append(f"The FLOPs of {count_text(counter.uncounted)} weights in fused layers are left out.")
     hidden = Counter(width for width, _, _ in counter.products).most_common(1)[0][0]
     _, last, in_a_block = counter.products[-1]
     logits, scores = 0 if in_a_block else last, sum(counter.scores) * length / traced

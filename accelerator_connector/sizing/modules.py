@@ -1,5 +1,6 @@
 """Describes an nn.Module for the memory arithmetic."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._compat.torch import sparse_nbytes
+from .._utils.trees import first_input
 from ..errors import ConfigurationError
 from ..selection.degrees import Degrees, Splittable
 from ..selection.memory.model import OUTSIDE, ModelDescription, StepPhase, Weight
 from ..selection.memory.optimizers import NO_COST, OptimizerCost, cost_of, default_cost, kind_of, needs_of, notes_on
+from ..selection.speed.work import ModelWork
 from ..strategies.common.blocks import find_blocks, select
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from .tracker import MemoryTracker
 
 _MIXED = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+_PRECISIONS = {torch.float64: "64-true", torch.float16: "16-true", torch.bfloat16: "bf16-true"}
 _LAZY = "Lazy layers are left out, since they have no shape before their first batch."
 
 
@@ -32,7 +36,7 @@ class ModuleDescription(ModelDescription):
         self, module: nn.Module, optimizer: Any, batch: object, options: Mapping[str, Any], others: Sequence[Any] = ()
     ) -> None:
         self._module, self._batch, self._options = module, batch, options
-        self._traces: dict[tuple[object, ...], MemoryTracker] = {}
+        self._traces: dict[tuple[object, ...], MemoryTracker | ConfigurationError] = {}
         parameters = [parameter for parameter in module.parameters() if not is_lazy(parameter)]
         has_lazy = any(map(is_lazy, module.parameters()))
         self._blocks = [] if has_lazy else find_blocks(module, options.get("auto_wrap_policy"))
@@ -57,7 +61,8 @@ class ModuleDescription(ModelDescription):
         self._parameters = parameters
         self._ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
         self.optimizer_needs = tuple(need for each in (optimizer, *others) for need in needs_of(each))
-        self.samples = None if self._ids is None else len(self._ids)
+        self.samples = None if batch is None or (first := first_input(batch)) is None else len(first)
+        self.own_precision = _own_precision(parameters)
         self.can_checkpoint = batch is not None and bool(self._blocks)
         # Hugging Face's models do it themselves, and are traced as they are.
         self._recomputes = any(vars(layer).get("gradient_checkpointing") is True for layer in module.modules())
@@ -71,11 +76,11 @@ class ModuleDescription(ModelDescription):
 
         return SplitPlans(self._module, self._options)
 
-    def splittable(self, is_complete: bool = True) -> Splittable:
+    def splittable(self, is_complete: bool = True, counts_tokens: bool = True) -> Splittable:
         tokens = None
         if self._ids is not None and not hasattr(self._module, "training_step"):
             tokens = self._ids.size(-1)
-        elif self._batch is not None:
+        elif self._batch is not None and counts_tokens:
             # A step may shift or cut its batch. One that cannot be traced is refused with the estimate.
             with suppress(ConfigurationError):
                 tokens = self._trace(None, "cpu", False, is_split=True).tokens
@@ -92,6 +97,15 @@ class ModuleDescription(ModelDescription):
             return None
         return self._trace(precision, accelerator, checkpointing, is_split=degrees.ranks > 1).phases(degrees)
 
+    def work(self) -> ModelWork:
+        return self._work
+
+    @cached_property
+    def _work(self) -> ModelWork:
+        from .flops import work_of_batch
+
+        return super().work() if self._batch is None else work_of_batch(self._module, self.weights, self._batch)
+
     def _trace(self, precision: str | None, accelerator: str, checkpointing: bool, is_split: bool) -> "MemoryTracker":
         checkpointing = checkpointing or (self.checkpoints and not self._recomputes)
         key = (precision, accelerator == "cuda" and torch.cuda.is_initialized(), checkpointing, is_split)
@@ -103,8 +117,21 @@ class ModuleDescription(ModelDescription):
             if not isinstance(policy, bool):
                 recomputed = select(self._module, "activation_checkpointing", policy)
             step = (self._module, self._batch, precision, accelerator)
-            self._traces[key] = trace(*step, self._block_of, recomputed, self._plans if is_split else None)
-        return self._traces[key]
+            try:
+                self._traces[key] = trace(*step, self._block_of, recomputed, self._plans if is_split else None)
+            except ConfigurationError as failure:
+                self._traces[key] = failure
+        if isinstance(found := self._traces[key], ConfigurationError):
+            raise found
+        return found
+
+
+def _own_precision(parameters: list[nn.Parameter]) -> str:
+    """The precision of a module that nothing casts: that of most of its weights."""
+    elements = Counter[str]()
+    for parameter in parameters:
+        elements[_PRECISIONS.get(parameter.dtype, "32-true")] += parameter.numel() * parameter.is_floating_point()
+    return max(elements, key=elements.__getitem__, default="32-true")
 
 
 def _costs(optimizer: Any, parameters: list[nn.Parameter]) -> dict[Tensor, OptimizerCost]:

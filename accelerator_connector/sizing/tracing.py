@@ -64,12 +64,12 @@ def trace(
                 if not (isinstance(batch, Mapping) and "position_ids" in batch):
                     hooks.enter_context(without_packing())
                 inputs = map_tensors(batch, partial(fake.like, dtype=types.inputs))
-                map_tensors(inputs, tracker.add)
+                map_tensors(inputs, tracker.add_input)
                 with tracker:
                     with types.autocast(device):
                         loss = _loss(_step(module, inputs))
                     tracker.end_phase()
-                    if loss is not None:
+                    if loss is not None and tracker.runs_backward:
                         loss.backward()
                     tracker.end_phase()
     except Exception as failure:

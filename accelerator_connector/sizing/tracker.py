@@ -16,6 +16,13 @@ from ..selection.memory.model import OUTSIDE, StepPhase
 
 # The real kernels leave their one number in a storage of the input's size.
 _REDUCE_IN_PLACE = (torch.ops.aten.mse_loss.default, torch.ops.aten.smooth_l1_loss.default)
+_BATCH = frozenset({"batch"})
+# Given two arguments that grow with the batch, these sum over it: they give a weight's gradient from this result on.
+_WEIGHT_GRADIENTS = {
+    torch.ops.aten.mm.default: 0,
+    torch.ops.aten.embedding_dense_backward.default: 0,
+    torch.ops.aten.convolution_backward.default: 1,
+}
 
 
 @dataclass
@@ -23,7 +30,7 @@ class Allocation:
     """One storage, at its size in a process that runs the whole model."""
 
     size: int
-    #: The axes, "tensor" and "context", whose ranks would each have a part of it.
+    #: The axes, "tensor" and "context", whose ranks would each have a part of it; and "batch" if it grows with that.
     axes: frozenset[str] = frozenset()
     #: For attention's output: the key/value heads, and the bytes of the keys and values.
     attention: tuple[int, int] | None = None
@@ -58,12 +65,13 @@ class MemoryTracker(TorchDispatchMode):
     An operation's result is divided along every axis that divides one of its arguments.
     """
 
+    runs_backward = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._phases = [_Phase()]
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, Allocation] = weakref.WeakKeyDictionary()
         self._trained: list[Allocation] = []
-        self._divides = False
         self._by_degrees: dict[Degrees, tuple[StepPhase, ...]] = {}
         #: The length of the sequence, if context parallel would cut one.
         self.tokens: int | None = None
@@ -84,8 +92,10 @@ class MemoryTracker(TorchDispatchMode):
             self._record(allocation, 1)
             weakref.finalize(storage, self._record, allocation, -1).atexit = False
 
+    def add_input(self, tensor: Tensor) -> None:
+        self.add(tensor, axes=_BATCH)
+
     def divide(self, axis: str, tensor: Tensor) -> None:
-        self._divides = True
         self._allocation(tensor).axes |= {axis}
 
     def cut_tokens(self, whole: Tensor) -> Tensor:
@@ -113,19 +123,21 @@ class MemoryTracker(TorchDispatchMode):
         trained = sum(each.on_a_rank(degrees) for each in self._trained) or 1
         found, current, follows_gradient = [], OUTSIDE, False
         # The bytes, and then the elements of the gradients so far: all, those in no block, and the current block's.
-        live = computed = in_no_block = in_block = 0.0
+        live = by_sample = computed = in_no_block = in_block = 0.0
         for phase in self._phases[:-1]:
             # A gradient is freed as the next phase starts: the strategy decides how much of it stays.
-            peak = 0 if follows_gradient else live
+            peak, sample_peak = (0.0, 0.0) if follows_gradient else (live, by_sample)
             for allocation, sign in phase.events:
-                live += sign * allocation.on_a_rank(degrees)
-                peak = max(peak, live) if sign > 0 else peak
+                change = sign * allocation.on_a_rank(degrees)
+                live += change
+                by_sample += change * ("batch" in allocation.axes)
+                if sign > 0:
+                    peak, sample_peak = max(peak, live), max(sample_peak, by_sample)
             if phase.block != current:
                 current, in_block = OUTSIDE if phase.block is None else phase.block, 0
             # The phase before the first gradient has its peak at the loss, which is in no block.
-            found.append(
-                StepPhase(peak, computed / trained, in_no_block + in_block, current != OUTSIDE and computed > 0)
-            )
+            in_a_block = current != OUTSIDE and computed > 0
+            found.append(StepPhase(peak, computed / trained, in_no_block + in_block, in_a_block, sample_peak))
             elements, follows_gradient = phase.gradient.on_a_rank(degrees), phase.block is not None
             computed += elements
             in_no_block += elements * (current == OUTSIDE)
@@ -155,11 +167,15 @@ class MemoryTracker(TorchDispatchMode):
             each, more = divmod(args[0].size(args[2] if args[2:] else 0), len(args[1]))
             args = (args[0], [each + (at < more) for at in range(len(args[1]))], *args[2:])
         result = (_grouped_product if func is GROUPED_MM_OPERATOR else func)(*args, **(kwargs or {}))
-        arguments = _tensors((args, kwargs)) if self._divides else []
-        axes = frozenset[str]().union(*(self._allocation(each).axes for each in arguments))
-        for leaf in (results := _tensors(result)):
-            self.add(leaf, args[0].nbytes if func in _REDUCE_IN_PLACE else 0, axes)
-        if axes and "scaled_dot_product" in (name := func.name()) and "backward" not in name:
+        of_arguments = [self._allocation(each).axes for each in _tensors((args, kwargs))]
+        axes, results = frozenset[str]().union(*of_arguments), tree_leaves(result)
+        sums = len(self._phases) > 1 and sum(each >= _BATCH for each in of_arguments) > 1
+        first_sum = _WEIGHT_GRADIENTS.get(func, len(results)) if sums else len(results)
+        for at, leaf in enumerate(results):
+            if isinstance(leaf, Tensor):
+                at_least = args[0].nbytes if func in _REDUCE_IN_PLACE else 0
+                self.add(leaf, at_least, axes if at < first_sum else axes - _BATCH)
+        if axes - _BATCH and "scaled_dot_product" in (name := func.name()) and "backward" not in name:
             self._allocation(results[0]).attention = (args[1].size(1), args[1].nbytes + args[2].nbytes)
         return result
 

@@ -51,8 +51,10 @@ class Chart(NamedTuple):
         estimates = {} if planner.planned_name in names else {planner.planned_name: planner.planned}
         estimates.update({name: planner.estimate(name) for name in names if planner.allows(name)})
         chosen = memory and memory.decision.outcome
-        if memory:
-            estimates[memory.decision.outcome] = memory.estimate
+        if memory and memory.layout:  # The other bars are for the degrees and the batch that were given.
+            chosen = memory.chosen if estimates.get(memory.chosen or "") == memory.estimate else "the chosen layout"
+        if memory and chosen:
+            estimates[chosen] = memory.estimate
         bars = [ChartBar(name, each, _fit(planner, each), name == chosen) for name, each in estimates.items()]
         notes = list(planner.planned.notes)
         quoted = chosen or planner.planned_name

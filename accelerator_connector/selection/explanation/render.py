@@ -47,26 +47,37 @@ def as_html(plan: PlanFields) -> str:
     from html import escape
 
     left = 'style="text-align:left"'
-    body = ""
-    for title, rows in sections(plan):
-        body += f'<tr><th colspan="3" {left}>{escape(title)}</th></tr>'
+    body, blocks = "", sections(plan)
+    width = max(len(row) for _, rows in blocks for row in rows)
+    for title, rows in blocks:
+        body += f'<tr><th colspan="{width}" {left}>{escape(title)}</th></tr>'
         for row in rows:
             cells = [f"<td {left}>{escape(cell)}</td>" for cell in row[:-1]]
-            body += f'<tr>{"".join(cells)}<td colspan="{4 - len(row)}" {left}>{escape(row[-1])}</td></tr>'
+            body += f'<tr>{"".join(cells)}<td colspan="{width + 1 - len(row)}" {left}>{escape(row[-1])}</td></tr>'
     return f"<table><caption {left}>{escape(headline(plan))}</caption>{body}</table>"
 
 
 def sections(plan: PlanFields) -> list[tuple[str, Rows]]:
-    """The titled blocks of an explanation, each as rows of up to three cells."""
+    """The titled blocks of an explanation, each as rows of a few cells."""
     blocks: list[tuple[str, Rows]] = [
         ("Plan", _values(plan)),
         ("Why", [(step.table, f"[{step.row}]" if step.row else "", step.reason) for step in shown_decisions(plan)]),
+        *ranking_section(plan),
         ("Where every rank runs", _placement_rows(plan)),
         ("Groups", group_rows(plan)),
-        ("Notes", [(note,) for note in plan.notes]),
+        ("Notes", [(note,) for note in plan.all_notes]),
         ("Warnings", [(warning,) for warning in plan.warnings]),
     ]
     return [(title, rows) for title, rows in blocks if rows]
+
+
+def ranking_section(plan: PlanFields) -> list[tuple[str, Rows]]:
+    if not (plan.memory and plan.memory.ranking):
+        return []
+    from .ranking import RankingTable  # A plan without a model is explained with few imports.
+
+    table = RankingTable.of(plan)
+    return [(table.title, table.rows())]
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
@@ -116,7 +127,13 @@ def _values(plan: PlanFields) -> Rows:
             ("main_port", _or_at_launch(plan.main_port), source("main_port", "default" if plan.main_port else "")),
         ]
     for flag, degree in plan.degrees.changes_from(Degrees()).items():
-        rows.append((flag, str(degree), source(flag, "")))
+        rows.append((flag, str(degree), source(flag, "auto")))
+    if plan.memory and plan.memory.ranking and (layout := plan.memory.layout):
+        given = plan.memory.ranking.batching.batch_size
+        origin = "as given" if layout.batch_size == given else f"auto, in place of {given}"
+        rows.append(
+            ("batch_size", str(layout.batch_size), f"{origin}; {counted(layout.accumulation, 'batch')} in a step")
+        )
     if "sync_batchnorm" in plan.given:
         rows.append(("sync_batchnorm", str(plan.sync_batchnorm), source("sync_batchnorm", "")))
     if "timeout" in plan.given:
@@ -125,7 +142,18 @@ def _values(plan: PlanFields) -> Rows:
 
 
 def shown_decisions(plan: PlanFields) -> list[Decision]:
-    return [step for step in plan.decisions if step.table != "batchnorm" or plan.sync_batchnorm]
+    """The decisions in the plan's own terms, so that no step names a value that a later one replaced."""
+    outcomes = {"layout": counted(plan.world_size, "rank"), "precision": plan.precision}
+    steps = []
+    for step in plan.decisions:
+        if step.table == "strategy" and plan.memory and plan.memory.chosen not in (None, step.outcome):
+            tables = "memory and speed rows" if plan.memory.layout else "memory row"
+            step = step._replace(
+                outcome="auto", reason=f"No strategy was named, so the model decides: see the {tables}."
+            )
+        if step.table != "batchnorm" or plan.sync_batchnorm:
+            steps.append(step._replace(outcome=outcomes.get(step.table, step.outcome)))
+    return steps
 
 
 def placement(plan: PlanFields) -> RankPlacement | None:

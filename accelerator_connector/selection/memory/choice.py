@@ -1,19 +1,22 @@
-"""The memory stage: asks the memory table which candidate strategy to take, and says what would fit if none does."""
+"""The stages that need a model: asks the memory and speed tables what to take, or says what would fit."""
 
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..._utils.text import counted
 from ...tables import Refuse
 from ..catalog import StrategySpec
 from ..degrees import Degrees, check_split
 from ..flags.fixes import Flags, Refused
 from ..outcomes import Decision, MemoryDecision, PlanFields
 from ..rules import AS_PLANNED, CANDIDATES, MEMORY, OPTIMIZER, SPLIT
+from ..speed.choice import SpeedChoice, choose_layout
+from ..speed.layouts import Batching
 from .estimate import CHECKPOINTING, MemoryEstimate
 from .model import ModelDescription, size_text
-from .planner import MemoryPlanner
+from .planner import MemoryPlanner, name_of
 from .remedies import Remedies
 
 # After an error that the estimate did not foresee, a remedy has to save this much to be worth naming.
@@ -28,8 +31,11 @@ class Workload:
     """The model that a plan is for. It is described on first use, since that takes the strategy's options."""
 
     describe: Callable[[Mapping[str, Any]], ModelDescription]
-    #: For the chart, and for what its model has measured. It outlasts a refusal: fixes are tried on a copy of this.
+    accumulation: int = 1
+    global_batch_size: int | None = None
+    #: For the chart and the ranking. They outlast a refusal: fixes are tried on a copy of this.
     first_planner: MemoryPlanner | None = None
+    first_choice: SpeedChoice | None = None
     _model: ModelDescription | None = None
 
     def model(self, strategy: StrategySpec) -> ModelDescription:
@@ -50,7 +56,10 @@ class Workload:
         return Decision(SPLIT.name, row.id, str(row.outcome), row.reason)
 
     def decide(self, strategy: StrategySpec, job: PlanFields, limit: int | None) -> MemoryDecision:
-        planner = MemoryPlanner(strategy, job, self.model(strategy), limit)
+        model, size, may_change = self.model(strategy), self.global_batch_size, "strategy" not in job.given
+        batching = Batching(model.samples, self.accumulation, size, bool(size), bool(size)) if model.samples else None
+        accumulates = batching.accumulates(job.mesh.data_shards) if batching else self.accumulation > 1
+        planner = MemoryPlanner(strategy, job, model, limit, accumulates)
         for row in planner.optimizer_rows(strategy, job.degrees) if job.world_size > 1 else ():
             if isinstance(row.outcome, Refuse):
                 asked = " with ".join(
@@ -60,12 +69,35 @@ class Workload:
                 if limit is not None and planner.estimate("ddp", degrees=job.degrees._replace(tensor=1)).peak > limit:
                     raise Refused(problem, _USE_ADAMW, _LEFT_TO_AUTO)
                 raise Refused(problem, row.outcome.fix, row.outcome.changes)
-        self.first_planner = self.first_planner or planner
-        return decide_memory(planner, may_change="strategy" not in job.given)
+        choice = choose_layout(planner, may_change, batching)
+        if self.first_planner is None:
+            self.first_planner, self.first_choice = planner, choice
+        return _decide(planner, may_change, choice)
 
 
-def decide_memory(planner: MemoryPlanner, may_change: bool) -> MemoryDecision:
-    """With `may_change`, the table takes the least sharding that fits, or refuses. Otherwise it can only warn."""
+def decide_memory(planner: MemoryPlanner, may_change: bool, batching: Batching | None = None) -> MemoryDecision:
+    """With `may_change`, the tables take the fastest layout that fits, or else the least sharding, or refuse.
+
+    Otherwise they can only warn and advise. Speed counts only with the job's `batching`.
+    """
+    return _decide(planner, may_change, batching and choose_layout(planner, may_change, batching))
+
+
+def _decide(planner: MemoryPlanner, may_change: bool, choice: SpeedChoice | None) -> MemoryDecision:
+    if choice is None:
+        return _least_sharding(planner, may_change)
+    speed, ranking, taken, advice = choice
+    if taken is None or ranking is None:
+        return _least_sharding(planner, may_change)._replace(speed=speed, ranking=ranking, advice=advice)
+    row = MEMORY.find_lazily({"limit": "known" if planner.limit else "unknown", "asked": "by_speed"}.__getitem__)
+    reason = " ".join([row.reason, _has(planner, f"needs {size_text(taken.memory.peak)}"), *taken.memory.notes])
+    decision = Decision(MEMORY.name, row.id, f"{counted(len(ranking.rows), 'layout')} ranked", reason)
+    name = name_of(taken.layout.strategy) or taken.layout.strategy.name
+    limits = (planner.limit, planner.headroom)
+    return MemoryDecision(decision, name, taken.memory, *limits, "", speed, ranking, taken.layout, advice)
+
+
+def _least_sharding(planner: MemoryPlanner, may_change: bool) -> MemoryDecision:
     planned, limit, budget = planner.planned_name, planner.limit, planner.budget
     candidates = [planned, *filter(planner.allows, planner.sharding_strategies())] if may_change else [planned]
     # An estimate may run the user's step, so each is made only when the table asks about it.
@@ -98,11 +130,16 @@ def decide_memory(planner: MemoryPlanner, may_change: bool) -> MemoryDecision:
     if budget is not None and estimate.peak > budget:
         warning = f"{_shortfall(planner, name, estimate)} {Remedies(planner, budget).text('fit', estimate)}"
     needs = "needs " + ", ".join([f"{size_text(each.peak)} under {other}" for other, each in estimates.items()])
-    if limit is not None and budget is not None:
-        needs = f"has {size_text(budget)} ({size_text(limit)} less {planner.headroom:.0%} headroom), and {needs}"
-    decision = Decision(MEMORY.name, row.id, name, " ".join([row.reason, f"A rank {needs}.", *estimate.notes]))
+    decision = Decision(MEMORY.name, row.id, name, " ".join([row.reason, _has(planner, needs), *estimate.notes]))
     chosen = None if "strategy" in planner.job.given else name
     return MemoryDecision(decision, chosen, estimate, limit, planner.headroom, warning)
+
+
+def _has(planner: MemoryPlanner, needs: str) -> str:
+    if planner.limit is None or planner.budget is None:
+        return f"A rank {needs}."
+    room = f"{size_text(planner.budget)} ({size_text(planner.limit)} less {planner.headroom:.0%} headroom)"
+    return f"A rank has {room}, and {needs}."
 
 
 def _shortfall(planner: MemoryPlanner, name: str, estimate: MemoryEstimate) -> str:

@@ -43,6 +43,9 @@ def estimate_peak(model: ModelDescription, setup: MemorySetup, totals: WeightTot
     footprint = SCHEMES[scheme_of(setup.family, setup.degrees)](totals, setup)
     checkpointing = bool(setup.options.get(CHECKPOINTING))
     measured = model.phases(footprint.compute_precision, setup.accelerator, checkpointing, setup.degrees)
+    if measured and model.samples and setup.batch_size not in (None, model.samples):
+        more = (setup.batch_size or 0) / model.samples - 1
+        measured = tuple(StepPhase(each.live_bytes + more * each.sample_bytes, *each[1:]) for each in measured)
     activations = round(measured[0].live_bytes * footprint.layer_fraction) if measured else 0
     gradients_stay = footprint.keeps_gradients or setup.accumulates
 
@@ -51,7 +54,7 @@ def estimate_peak(model: ModelDescription, setup: MemorySetup, totals: WeightTot
     temporary = max(footprint.step_scratch, footprint.backward_end)
     largest_rest = footprint.gradients + temporary
     phases = measured or _phases_without_a_batch(totals, footprint)
-    for live_bytes, gradient_fraction, unreduced_elements, in_a_block in phases:
+    for live_bytes, gradient_fraction, unreduced_elements, in_a_block, _ in phases:
         working = live_bytes * footprint.layer_fraction + unreduced_elements * footprint.unreduced_itemsize
         working += footprint.inside_block if in_a_block else footprint.outside_blocks
         temporary = max(temporary, working - activations)

@@ -1,77 +1,18 @@
 """A model as the memory arithmetic sees it: its weights, and the other tensors in each phase of a step."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._utils.values import parse_number
 from ...errors import ConfigurationError
 from ..degrees import Degrees, Shape, Splittable
-from ..flags.fixes import shown
-from .optimizers import NO_COST, OptimizerCost, default_cost, needs_of, notes_on
+from ..model_size import count_text
+from ..speed.work import ModelWork
+from .optimizers import OptimizerCost
 
 #: The block number of weights that are in no block, such as a transformer's embeddings.
 OUTSIDE = -1
-
-_MOST_PARAMETERS = 10**15
-_COUNT = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e\+?[0-9]{1,2})? *(k|m|b|bn|t|thousand|million|billion|trillion)?")
-_GROUPED = re.compile(r"[0-9]{1,3}([,_ ][0-9]{3})+")
-_SCALES = {"k": 3, "thousand": 3, "m": 6, "million": 6, "b": 9, "bn": 9, "billion": 9, "t": 12, "trillion": 12}
-# Transformers have about 12 x layers x width^2 parameters, and are about 128 times as wide as they are deep.
-_PARAMETERS_PER_LAYERS_CUBED = 12 * 128**2
-
-
-@dataclass(frozen=True, init=False)
-class ModelSize:
-    """A model known by its number of parameters, such as 7e9 or "7B". `trainable` is all of them unless given.
-
-    The other fields are a transformer's shape, as far as it is known.
-    """
-
-    parameters: int
-    trainable: int
-    layers: int | None
-    #: The width of the hidden states.
-    hidden: int | None
-    heads: int | None
-    #: As many as `heads`, unless given.
-    kv_heads: int | None
-    #: The width of the MLP.
-    ffn: int | None
-    #: The MLP has three matrices, as Llama's has, and not two.
-    gated: bool | None
-    vocab: int | None
-
-    def __init__(
-        self,
-        parameters: int | float | str,
-        *,
-        trainable: int | float | str | None = None,
-        layers: int | None = None,
-        hidden: int | None = None,
-        heads: int | None = None,
-        kv_heads: int | None = None,
-        ffn: int | None = None,
-        gated: bool | None = None,
-        vocab: int | None = None,
-    ) -> None:
-        count = _checked("parameters", parameters, 1, _MOST_PARAMETERS)
-        trained = count if trainable is None else _checked("trainable", trainable, 0, count)
-        vars(self).update(parameters=count, trainable=trained, gated=gated)
-        kv_heads = heads if kv_heads is None else kv_heads
-        shape = {"layers": layers, "hidden": hidden, "heads": heads, "kv_heads": kv_heads, "ffn": ffn, "vocab": vocab}
-        for name, value in shape.items():
-            vars(self)[name] = None if value is None else _checked(name, value, 1, count, "Give one, or leave it out.")
-        if not isinstance(gated, bool | None):
-            raise ConfigurationError(f"The model's gated={shown(gated)} is not a bool.", "Use True or False.")
-        if self.heads and self.kv_heads and self.heads % self.kv_heads:
-            problem = f"The model's kv_heads={self.kv_heads} does not divide its heads={self.heads}."
-            raise ConfigurationError(problem, "Give the num_key_value_heads and num_attention_heads of its config.")
-
-    def __repr__(self) -> str:
-        return f"ModelSize({', '.join(f'{name}={value}' for name, value in vars(self).items() if value is not None)})"
 
 
 class Weight(NamedTuple):
@@ -113,16 +54,20 @@ class StepPhase(NamedTuple):
     #: The elements of those gradients that belong to no block, or to the block that is running.
     unreduced_elements: float
     in_a_block: bool
+    #: The part of `live_bytes` that grows with the samples in the batch.
+    sample_bytes: float = 0
 
 
 @dataclass(eq=False)
 class ModelDescription:
-    """A model's weights, without their values. `sizing.modules` has the subclass for an nn.Module."""
+    """A model's weights, without their values. `sized` and `sizing.modules` have the subclasses."""
 
     weights: list[Weight]
     notes: tuple[str, ...] = ()
     #: The number of equal blocks that the weights stand for, where they do not name their own.
     equal_blocks: int = 0
+    #: The share of such weights that lies outside those blocks.
+    outside_share: float = 0
     #: Bytes of the module's buffers, such as batch norm's statistics.
     buffers: int = 0
     name: str = ""
@@ -131,6 +76,8 @@ class ModelDescription:
     optimizer_needs: tuple[str, ...] = ()
     #: The samples in the example batch, where that is known.
     samples: int | None = None
+    #: The precision in which it computes where none is given.
+    own_precision: str = "32-true"
     #: It has blocks to recompute, and a batch to measure that with.
     can_checkpoint: bool = False
     #: It recomputes its blocks under any strategy.
@@ -147,7 +94,7 @@ class ModelDescription:
         counts = f"{count_text(total)} parameters" + (f", {count_text(trained)} trained" if trained < total else "")
         return f"{self.name} ({counts})" if self.name else counts
 
-    def splittable(self) -> Splittable:
+    def splittable(self, is_complete: bool = True, counts_tokens: bool = True) -> Splittable:
         return Splittable(shapes=(self.shape,), mixes_by_attention=self.shape.heads is not None)
 
     def tensor_part(self, ranks: int) -> list[Weight]:
@@ -160,56 +107,9 @@ class ModelDescription:
         """The phases of one step, the forward pass's first. None without an example batch."""
         return None
 
-
-def describe_size(size: ModelSize, optimizer: object, batch: object, frozen_for: str | None = None) -> ModelDescription:
-    """`frozen_for` is the mixed precision in whose half type the frozen weights are."""
-    if batch is not None:
-        fix = "Leave out the batch, or give the model itself: on the meta device it takes no memory."
-        raise ConfigurationError("A batch was given, but a model that is known only by its size cannot run one.", fix)
-    trained = Weight(size.trainable, (), 4, True, True, default_cost(optimizer))
-    frozen = Weight(
-        size.parameters - size.trainable, (), 2 if frozen_for else 4, True, False, NO_COST, stays_under=frozen_for
-    )
-    weights = [trained, frozen] if frozen.elements else [trained]
-    shape = Shape(size.heads, size.kv_heads, size.ffn)
-    return ModelDescription(
-        weights, notes_on(optimizer), layers_of(size), shape=shape, optimizer_needs=needs_of(optimizer)
-    )
-
-
-def with_adapters(size: ModelSize, rank: int) -> ModelSize:
-    """The frozen model with LoRA on each matrix of its blocks, whose inputs and outputs add up to about 18 widths."""
-    layers = layers_of(size)
-    adapters = round(rank * layers * 18 * math.sqrt(size.parameters / (12 * layers)))
-    return ModelSize(size.parameters + adapters, trainable=adapters)
-
-
-def layers_of(size: ModelSize) -> int:
-    return size.layers or max(12, round((size.parameters / _PARAMETERS_PER_LAYERS_CUBED) ** (1 / 3)))
-
-
-def read_count(value: object) -> float | None:
-    """A number, or text such as "7B", "1.5 billion", "7e9" or "124,000,000"."""
-    if not isinstance(value, str):
-        return parse_number(value) if hasattr(value, "__float__") else None
-    text = " ".join(value.lower().split())
-    found = _COUNT.fullmatch(re.sub("[,_ ]", "", text) if _GROUPED.fullmatch(text) else text)
-    return found and float(round(float(found[1][:30] + (found[2] or "")) * 10 ** _SCALES.get(found[3], 0), 3))
-
-
-def _checked(name: str, value: object, least: int, most: int, fix: str = "") -> int:
-    count = read_count(value)
-    if count is None or not least <= count <= most or not math.isclose(count, round(count), rel_tol=1e-4):
-        problem = f"The model's {name}={shown(value)} is not a whole number from {least} to {most:,}."
-        raise ConfigurationError(problem, fix or "Give a count, such as 7_000_000_000, '7B' or '124M'.")
-    return round(count)
-
-
-def count_text(count: int) -> str:
-    for unit, scale in (("T", 10**12), ("B", 10**9), ("M", 10**6)):
-        if count >= scale:
-            return f"{count / scale:.4g}{unit}"
-    return f"{count:,}"
+    def work(self) -> ModelWork:
+        """What it computes for each token of the example batch."""
+        raise ConfigurationError("No batch was given.", "Give --batch to explain, or the module an example_batch.")
 
 
 def size_text(size: float) -> str:

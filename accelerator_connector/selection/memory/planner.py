@@ -1,6 +1,5 @@
 """Estimates one model on one job's devices, under any strategy."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -19,38 +18,62 @@ from .totals import WeightTotals
 HEADROOM = 0.1
 #: Activations that nobody measured have to fit in it too.
 HEADROOM_WITHOUT_ACTIVATIONS = 0.2
+_PLANS, _TAKES_PLANS = ("tensor_plan", "context_plan"), ("ddp", "ddp_fully_sharded")
+_SHARDING = ("hybrid", "reshard_after_forward")
 
 
 class MemoryPlanner:
     """The estimates for one model and one job, and the `budget`: the device's `limit` less the headroom."""
 
     def __init__(
-        self, spec: StrategySpec, job: PlanFields, model: ModelDescription, limit: int | None, accumulates: bool = False
+        self,
+        spec: StrategySpec,
+        job: PlanFields,
+        model: ModelDescription,
+        limit: int | None,
+        accumulates: bool = False,
+        batch_size: int | None = None,
     ) -> None:
+        """`batch_size` is the job's micro-batch, where that is not the model's example batch."""
         self.spec, self.job, self.model, self.limit = spec, job, model, limit
         adds_up = (job.local_world_size or 0) * (job.num_nodes or 0) == job.world_size
         per_node = job.local_world_size if adds_up and len(set(job.ranks_per_node or ())) <= 1 else None
         precision = job.precision if "precision" in job.given else None
         ranks, accelerator = job.world_size, job.accelerator
-        self._setup = MemorySetup(spec.family, spec.options, ranks, per_node, precision, accelerator, accumulates)
+        self._setup = MemorySetup(
+            spec.family, spec.options, ranks, per_node, precision, accelerator, accumulates, batch_size=batch_size
+        )
+        #: Hybrid sharding needs equal nodes of several ranks.
+        self.has_groups = 1 < (per_node or 1) < ranks
         self._totals = cache(partial(WeightTotals, model, precision, accelerator))
         self.planned_name = name_of(spec) or spec.name
         self.planned = self.estimate(spec)
         self.headroom = HEADROOM_WITHOUT_ACTIVATIONS if self.planned.activations is None else HEADROOM
         self.budget = None if limit is None else limit * (1 - self.headroom)
 
-    def estimate(self, strategy: str | StrategySpec, ranks: int = 0, degrees: Degrees | None = None) -> MemoryEstimate:
-        """The estimate on the job's ranks and with its degrees, unless others are given."""
+    def estimate(
+        self, strategy: str | StrategySpec, ranks: int = 0, degrees: Degrees | None = None, **changes: Any
+    ) -> MemoryEstimate:
+        """The estimate on the job's ranks and with its degrees, unless others are given. `changes` are to the setup."""
         spec, degrees = _spec_of(strategy), degrees or self.job.degrees
         ranks = ranks or self.job.world_size
-        setup = self._setup._replace(family=spec.family, options=spec.options, world_size=ranks, degrees=degrees)
+        setup = self._setup._replace(
+            family=spec.family, options=spec.options, world_size=ranks, degrees=degrees, **changes
+        )
         return estimate_peak(self.model, setup, self._totals(degrees.tensor))
 
     def retrained(self, model: ModelDescription, precision: str) -> "MemoryPlanner":
         """The planner for another model or precision on the same ranks."""
         given = self.job.given if precision == self.job.precision else self.job.given | {"precision"}
         job = replace(self.job, precision=precision, given=given)
-        return MemoryPlanner(self.spec, job, model, self.limit, self._setup.accumulates)
+        return MemoryPlanner(self.spec, job, model, self.limit, self._setup.accumulates, self._setup.batch_size)
+
+    def with_own_options(self, name: str, **more: object) -> StrategySpec:
+        """The named strategy, with those of the plan's options that it has too and that leave its sharding as it is."""
+        spec, own = STRATEGIES[name], self.spec.options
+        shared = own if spec.family == self.spec.family else _PLANS if spec.family in _TAKES_PLANS else ()
+        kept = {option: own[option] for option in shared if option in own and option not in _SHARDING}
+        return spec._replace(options={**kept, **spec.options, **more})
 
     def allows(self, strategy: str | StrategySpec, degrees: Degrees | None = None) -> bool:
         """Whether the other tables accept this strategy on the job's devices, with its other flags and optimizer."""
@@ -74,19 +97,16 @@ class MemoryPlanner:
         return [rules.OPTIMIZER.find({"needs": each, "scheme": scheme}) for each in self.model.optimizer_needs]
 
     def sharding_strategies(self) -> list[str]:
-        """The memory table's candidates that make sense for these ranks. Hybrid needs equal nodes of several ranks."""
-        ranks = self.job.world_size
-        has_groups = 1 < (self._setup.ranks_per_node or 1) < ranks
-        names = rules.CANDIDATES.values() if ranks > 1 else ()
-        return [name for name in names if has_groups or "hybrid" not in STRATEGIES[name].options]
+        """The memory table's candidates that make sense for these ranks."""
+        names = rules.CANDIDATES.values() if self.job.world_size > 1 else ()
+        return [name for name in names if self.has_groups or "hybrid" not in STRATEGIES[name].options]
 
 
 def name_of(strategy: StrategySpec) -> str | None:
     """The name that stands for a strategy with its options, if one does."""
     if strategy.name != strategy.family or not strategy.options:
         return strategy.name
-    wanted: tuple[str, Mapping[str, Any]] = (strategy.family, strategy.options)
-    names = (name for name, spec in STRATEGIES.items() if (spec.family, spec.options) == wanted)
+    names = (name for name, spec in STRATEGIES.items() if spec.is_same_as(strategy))
     return next((name for name in names if name != strategy.family), None)
 
 

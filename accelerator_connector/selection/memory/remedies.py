@@ -46,10 +46,7 @@ class Remedies:
         self._can_checkpoint = self._model.can_checkpoint and not self._checkpoints
         # On a CPU, the host's memory is the device's.
         self._can_offload = self._job.accelerator != "cpu" and not own.get("cpu_offload")
-        # The options that the user gave FSDP stay, but for the two that make it shard less.
-        kept = {name: value for name, value in own.items() if name not in ("hybrid", "reshard_after_forward")}
-        kept |= {name: plan for name in ("tensor_plan", "context_plan") if (plan := planner.spec.options.get(name))}
-        self._fsdp = _FSDP._replace(options=kept)
+        self._fsdp = planner.with_own_options(_FSDP.name)
 
     @cached_property
     def found(self) -> list[Remedy]:
@@ -179,7 +176,7 @@ class Remedies:
             changes = {CHECKPOINTING: True, **changes}
         changes = {**(made or {}), **changes}
         auto_finds_it = "strategy" not in job.given and remedy.ranks > 1 and name_of(spec) in CANDIDATES.values()
-        is_planned = (spec.family, spec.options) == (self._planner.spec.family, self._planner.spec.options)
+        is_planned = spec.is_same_as(self._planner.spec)
         if not (changes and (auto_finds_it or is_planned)):
             changes = {"strategy": name_of(spec) or spec.build(), **changes}
         return changes

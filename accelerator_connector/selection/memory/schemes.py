@@ -34,6 +34,8 @@ class MemorySetup(NamedTuple):
     #: Gradients stay from one batch to the next.
     accumulates: bool = False
     degrees: Degrees = Degrees()
+    #: The samples in a micro-batch, where that is not the example batch.
+    batch_size: int | None = None
 
     @property
     def mixed(self) -> bool:

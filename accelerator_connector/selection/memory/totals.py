@@ -38,9 +38,11 @@ class WeightTotals:
             model.tensor_part(tensor) if tensor > 1 else model.weights,
             model.equal_blocks,
         )
+        self._outside_share = model.outside_share
         self._itemsize = precision and _ITEMSIZES[precision]
         self._precision = precision
         self._foreach = accelerator == "cuda"
+        self._by_dimension: dict[int, Totals] = {}
         self.whole = self._sum(self._weights)
         #: "Largest" holds for each field by itself, so the fields may be those of different blocks.
         self.outside_blocks, self.largest_block, self.second_largest_block = self._blocks()
@@ -49,9 +51,14 @@ class WeightTotals:
         """One rank's totals, where a flat buffer is cut into equal shards."""
         return Totals._make([amount / ranks for amount in self.whole])
 
+    def _share(self, share: float) -> Totals:
+        return Totals._make([amount * share for amount in self.whole])
+
     def by_dimension(self, ranks: int) -> Totals:
         """One rank's totals, where each tensor is cut along one dimension, as FSDP does."""
-        return self.evenly(ranks) if self._equal_blocks else self._sum(self._weights, ranks)
+        if ranks not in self._by_dimension:
+            self._by_dimension[ranks] = self.evenly(ranks) if self._equal_blocks else self._sum(self._weights, ranks)
+        return self._by_dimension[ranks]
 
     def by_owner(self, ranks: int) -> Totals:
         """The fullest rank's totals, where each whole tensor in turn goes to the rank that has least."""
@@ -78,8 +85,8 @@ class WeightTotals:
 
     def _blocks(self) -> tuple[Totals, Totals, Totals]:
         if self._equal_blocks:
-            block = self.evenly(self._equal_blocks)
-            return Totals(), block, block
+            block = self._share((1 - self._outside_share) / self._equal_blocks)
+            return self._share(self._outside_share), block, block
         blocks: dict[int, list[Weight]] = {}
         for weight in self._weights:
             blocks.setdefault(weight.block, []).append(weight)

@@ -31,7 +31,9 @@ class DeviceFigures(NamedTuple):
 #: A name that leaves the form or the memory open means the first row that matches. Cards count without NVLink bridges.
 DEVICES = (
     DeviceFigures("V100", "SXM", 32, 125, 15.7, 7.8, 900, 150, 16, 50, has_bfloat16=False),
+    DeviceFigures("V100", "SXM", 16, 125, 15.7, 7.8, 900, 150, 16, 50, has_bfloat16=False),
     DeviceFigures("V100", "PCIe", 32, 112, 14, 7, 900, 16, 16, 25, has_bfloat16=False),
+    DeviceFigures("V100", "PCIe", 16, 112, 14, 7, 900, 16, 16, 25, has_bfloat16=False),
     DeviceFigures("T4", "", 16, 65, 8.1, 0.25, 300, 16, 16, 25, has_bfloat16=False),
     DeviceFigures("A100", "SXM", 80, 312, 19.5, 19.5, 2039, 300, 32, 200, measured=271),
     DeviceFigures("A100", "SXM", 40, 312, 19.5, 19.5, 1555, 300, 32, 200, measured=271),

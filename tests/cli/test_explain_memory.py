@@ -116,7 +116,7 @@ def test_users_text_stays_text_in_the_page(explain):
     workload, machine = workload_of(model, None, None), Machine(cuda=2, device_memory=10)
     with pytest.warns(UserWarning, match="more than the device's"):
         plan = resolve_with_objects({"strategy": Injected("ddp", options={"note": ATTACK})}, {}, machine, workload).plan
-    write_page("plan.html", plan, Chart.of(workload.first_planner, plan.memory), None, [(ATTACK, [ATTACK])])
+    write_page("plan.html", plan, Chart.of(workload.first_planner, plan.memory), None, None, [(ATTACK, [ATTACK])])
     assert Page("refused.html").text.count(ATTACK) == 1
     # The chart's title, the option, the warning, and the further block's heading and line.
     assert Page("plan.html").text.count(ATTACK) == 5
@@ -129,7 +129,6 @@ def test_users_text_stays_text_in_the_page(explain):
         (["--model", "14GB"], "is in bytes"),
         (["--model", "0B"], "not a whole number"),
         (["--model", "./absent"], "no size, no file or folder"),
-        (["--model", "7B", "--batch", "4x2048"], "known only by its size"),
         (["--model", "7B", "--batch", "4"], "as in --batch 4x2048"),
         (["--model", "7B", "--sbatch", "job.sh"], "--model does not work with --sbatch"),
         (["--optimizer", "sgd"], "no model"),

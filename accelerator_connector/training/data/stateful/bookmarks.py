@@ -324,7 +324,7 @@ class LoaderStream(BookmarkedStream):
             torchdata.stop_own_workers(self._loader)
 
 
-class Batching(NamedTuple):
+class ReadOptions(NamedTuple):
     """How a DataLoader reads its dataset."""
 
     batch_size: int | None
@@ -337,7 +337,7 @@ class Batching(NamedTuple):
 class DatasetStream(BookmarkedStream):
     """A DataLoader's dataset, batched as the loader would. `own_items` drops what another worker gives too."""
 
-    def __init__(self, dataset: Any, makes_bookmarks: bool, batching: Batching, own_items: Any) -> None:
+    def __init__(self, dataset: Any, makes_bookmarks: bool, batching: ReadOptions, own_items: Any) -> None:
         super().__init__(dataset, dataset, makes_bookmarks)
         self.batch_size, self._drop_last, self._collate, self._has_counts, self.read_ahead = batching
         self._own_items = own_items

@@ -20,10 +20,10 @@ from ..stream_reader import StreamBatch, StreamReader, is_plain_stream, own_item
 from ..streams import StreamDistributor, warn_of_other_batch
 from ..workers import LoaderWorkers
 from .bookmarks import (
-    Batching,
     DatasetStream,
     LoaderStream,
     Place,
+    ReadOptions,
     SeekResult,
     StreamPosition,
     UnloadedStream,
@@ -324,7 +324,7 @@ class _WorkerStream(IterableDataset[Any]):
         self._makes_bookmarks = makes_bookmarks
         self._keeps_turn = state_lasts and loader.num_workers > 1
         read_ahead = loader.prefetch_factor or 0
-        self._batching = Batching(
+        self._batching = ReadOptions(
             loader.batch_size, loader.drop_last, reader.collate, reader.counts_samples, read_ahead
         )
         self._keeps_all = shards_itself or not self._has_workers

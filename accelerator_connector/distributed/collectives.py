@@ -16,6 +16,8 @@ class Collectives(ABC):
 
     rank: int
     size: int
+    #: The methods in which a rank waits for the others, so that a fit can tell that time from the rank's own work.
+    waiting_methods: tuple[str, ...] = ("all_reduce", "all_gather", "broadcast")
 
     @abstractmethod
     def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:

@@ -34,6 +34,7 @@ class Job:
         self._membership = membership  # None in a job of one rank.
         self._client = membership.client if membership else None
         self._progress = self._client.progress if self._client else RankProgress()
+        self._notes: dict[int, Any] = self._client.notes if self._client else {}
         self._variables = rank_variables(plan) if variables is None else variables  # Set while it is watched.
         self._watching = False
         #: While a stop can be asked for: the handlers that ours replaced.
@@ -73,6 +74,18 @@ class Job:
     def record_progress(self) -> None:
         """All ranks call this equally often, so the one with the fewest calls is the one that stalled."""
         self._progress.count += 1
+
+    def send_note(self, note: object) -> None:
+        """Has the next heartbeat take `note` to rank 0, as JSON. A later one replaces it, and nothing waits for it."""
+        if self._client:
+            self._client.note = note
+        else:
+            self._notes[0] = note
+
+    def notes_from_ranks(self) -> dict[int, Any]:
+        """A dict that starts empty, and in which rank 0 finds each rank's latest note."""
+        self._notes.clear()
+        return self._notes
 
     def named_barrier(self, name: str) -> None:
         """Waits until every rank has come to `name`. It goes through the coordinator, and is no collective."""

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from ..._compat.sys import current_frame_of
 from ..._compat.torch import collective_counts
@@ -59,6 +60,9 @@ class CoordinatorClient:
         self.children: ChildRanks | None = None
         #: Whether all ranks of a process group make the same calls on it, so that the one with the fewest is late.
         self.compares_collectives = False
+        #: What the next heartbeat takes to rank 0, and there, each rank's latest.
+        self.note: object = None
+        self.notes: dict[int, Any] = {}
         self.local_address: str = connection.socket.getsockname()[0]
         self._connection = connection
         self._coordinator = contact
@@ -82,7 +86,9 @@ class CoordinatorClient:
         with self._changed:
             collectives = collective_counts() if progress.watched and self.compares_collectives else {}
             position = [progress.barriers, progress.count]
-            self._connection.send("heartbeat", progress=position, watched=progress.watched, collectives=collectives)
+            note, self.note = self.note, None
+            fields = {"progress": position, "watched": progress.watched, "collectives": collectives, "note": note}
+            self._connection.send("heartbeat", **fields)
 
     def named_barrier(self, name: str, settings: Mapping[str, str] | None = None, **options: bool) -> Message:
         """Waits until all ranks have come to `name`. Their `settings` must be equal."""
@@ -231,6 +237,9 @@ class CoordinatorClient:
     def _on_heartbeat(self, _: Message) -> None:
         self._heartbeat_answered = True
         self._since_answer.reset()
+
+    def _on_note(self, message: Message) -> None:
+        self.notes[message["rank"]] = message["note"]
 
     def _on_barrier_passed(self, message: Message) -> None:
         with self._changed:

@@ -154,6 +154,8 @@ class Coordinator:
         member.collectives = message["collectives"]
         if member.connection:
             member.connection.send("heartbeat")
+        if message.get("note") is not None and (first := self._members[0].connection):
+            first.send("note", rank=rank, note=message["note"])
 
     def _on_starting(self, _rank: int, _: Message) -> None:
         self._idle.reset()

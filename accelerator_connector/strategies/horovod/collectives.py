@@ -33,6 +33,8 @@ class HorovodCollectives(Collectives):
     Each operation is given a name. Horovod's default names count all calls, which ranks may make in other orders.
     """
 
+    waiting_methods = ("wait",)
+
     def __init__(self, job: Job) -> None:
         plan = job.plan
         self.hvd = _import_horovod()

@@ -27,6 +27,7 @@ from ..data.distributor import DataCutOff, MicroBatch
 from ..metrics.collector import EpochLog
 from ..module import device_of_weights, lend_methods
 from ..steps.agreement import refuse_different_settings, refuse_drift, scheduler_settings
+from ..timing.reporter import TimingReporter
 from .context import LoopContext
 from .filler import preserving_metric_objects
 from .fit_data import FitData, SettingsForEngine
@@ -145,8 +146,11 @@ class FitLoop:
             _warn_of_eval_mode(context.module)
             for monitor in self._monitors:
                 monitor.before_training(context)
-            while self._limits.allow_another_epoch():
-                self._run_epoch()
+            self._timing = TimingReporter(context)
+            with self._timing.timing_waits():
+                while self._limits.allow_another_epoch():
+                    self._run_epoch()
+            self._timing.report_fit()
         except (Exception, KeyboardInterrupt) as failure:
             for monitor in self._monitors:
                 if monitor.save_on_exception:
@@ -227,7 +231,7 @@ class FitLoop:
         data.loader.fillers = self._training_step.runs_fillers
         window, micro_batch = self._settings.accumulate_grad_batches, None
         with closing(data.loader.epoch(state.current_epoch, window=window, limit=data.batch_limit)) as micro_batches:
-            for micro_batch in micro_batches:
+            for micro_batch in self._timing.rounds(micro_batches):
                 if micro_batch.index < resume_point.rounds_to_skip:
                     continue
                 resume_point.rounds_to_skip = 0
@@ -276,6 +280,7 @@ class FitLoop:
                 monitor.before_batch_end(context)
             self._run_batch_hooks(end_hooks, outputs_for_hooks(output), batch, index)
         metrics.samples = None
+        self._timing.end_round(micro_batch)
         context.progress.advance(index + 1, output)
 
     def _placed(self, micro_batch: MicroBatch) -> tuple[Any, MicroBatch]:
@@ -362,7 +367,11 @@ class FitLoop:
     # Stopping.
 
     def _agree_on_stopping(self) -> None:
-        self._state.should_stop = any(self._context.rank.collectives.all_gather_object(bool(self._state.should_stop)))
+        """The ranks' timings travel in the same message."""
+        own = bool(self._state.should_stop), self._timing.own_figures()
+        wishes, figures = zip(*self._context.rank.collectives.all_gather_object(own), strict=True)
+        self._state.should_stop = any(wishes)
+        self._timing.update(figures)
 
     def _exit_on_stop_signal(self) -> None:
         """After a signal such as SIGTERM, all ranks save `last.ckpt` at the same check, and exit."""

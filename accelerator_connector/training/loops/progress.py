@@ -81,7 +81,13 @@ class LineDisplay:
             self._start_reading(finished)
             self._has_read(finished, wait=True)
             took = timedelta(seconds=round(finished.latest - finished.started))
-            print(f"{finished.title}  {self._details(finished, took)}", file=sys.stderr, flush=True)
+            self.print(f"{finished.title}  {self._details(finished, took)}")
+
+    def print(self, line: str) -> None:
+        """Prints a line that stays."""
+        if self.enabled:
+            self.close()
+            print(line, file=sys.stderr, flush=True)
 
     def close(self) -> None:
         """Clears what is not meant to stay on the screen."""

@@ -13,6 +13,10 @@ from tests.helpers import Regression, loader, quiet_trainer
 from tests.processes import started
 
 RATE = r"[\d,.]+ batches/s"
+TIMING = (
+    r"timing  [\d,.]+ samples/s, [\d.]+ m?s a step, \d+% of it waiting for data, "
+    r"\d+% of the time in warm-up, validation, saves and logging"
+)
 
 
 class Showing(Regression):
@@ -21,12 +25,13 @@ class Showing(Regression):
         self.log("unshown", 1)
 
 
-def test_a_log_gets_the_plan_once_and_a_line_for_each_epoch(capsys):
+def test_a_log_gets_the_plan_once_a_line_for_each_epoch_and_the_timing(capsys):
     trainer = quiet_trainer(enable_progress_bar=True, max_epochs=2)
     trainer.fit(Showing(), loader(), loader())
     trainer.validate(dataloaders=loader(), verbose=False)
     out, err = capsys.readouterr()
-    plan, *lines = err.splitlines()
+    plan, *lines, timing = err.splitlines()
+    assert re.fullmatch(TIMING, timing)
     assert (out, plan) == ("", "single_device on cpu, precision 32-true, launcher inline, environment local")
     name = re.escape(repr("[red]acc\x1b[2J"))
     for epoch, line in zip(range(2), lines, strict=True):
@@ -37,7 +42,7 @@ def test_a_long_epoch_gets_a_line_every_half_minute_with_the_time_left(capsys, m
     trainer = quiet_trainer(enable_progress_bar=True)
     monkeypatch.setattr(progress, "monotonic", lambda: 10.0 * trainer.global_step)
     trainer.fit(Regression(), loader(3))
-    assert [line.partition("  loss=")[0] for line in capsys.readouterr().err.splitlines()[1:]] == [
+    assert [line.partition("  loss=")[0] for line in capsys.readouterr().err.splitlines()[1:-1]] == [
         "epoch 0  3/8  0.1 batches/s  0:00:50 left",
         "epoch 0  6/8  0.1 batches/s  0:00:20 left",
         "epoch 0  8/8  0.1 batches/s  took 0:01:20",

@@ -180,13 +180,10 @@ def with_step(workload: Workload | None, accumulation: object, global_batch_size
     """The workload with these two arguments of the Trainer's, of which at least one is given."""
     given = {"accumulate_grad_batches": accumulation, "global_batch_size": global_batch_size}
     counts = {name: _count(name, value) for name, value in given.items() if value is not None}
-    named = " and ".join(f"{name}={count}" for name, count in counts.items())
     if workload is None:
-        raise ConfigurationError(f"No model was given for {named}.", "Give the model and its batch too.")
-    if len(counts) > 1:
-        raise ConfigurationError(f"{named} both set the samples in a step.", "Leave out accumulate_grad_batches.")
+        raise ConfigurationError(f"No model was given for {' and '.join(counts)}.", "Give the model and its batch too.")
     size = counts.get("global_batch_size")
-    return replace(workload, accumulation=counts.get("accumulate_grad_batches", 1), global_batch_size=size)
+    return replace(workload, accumulation=counts.get("accumulate_grad_batches"), global_batch_size=size)
 
 
 def _describe(model: Any, optimizer: object, batch: object, options: Mapping[str, Any]) -> ModelDescription:

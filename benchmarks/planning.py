@@ -58,17 +58,30 @@ def microseconds(**arguments):
     return statistics.median(timer.repeat(repeat=9, number=200)) / 200 * 1e6
 
 
+def ranking_milliseconds():
+    """With a `global_batch_size`, so that every degree and micro-batch is tried."""
+    model = ModelSize(PARAMETERS, layers=80, hidden=8192, heads=64, kv_heads=8, ffn=28672, gated=True, vocab=128256)
+    job = {"machine": Machine(cuda=8, device_name="H100"), "num_nodes": 128, "precision": "bf16-mixed", "env": {}}
+    timer = timeit.Timer(
+        lambda: resolve(model=model, batch=(1, 4096), global_batch_size=4096, **job), timer=time.process_time
+    )
+    return statistics.median(timer.repeat(repeat=9, number=1)) * 1000
+
+
 def figures(repeats):
     """Each one's name, value, unit and target."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         output, wall, cpu, resident = medians(repeats, *EXPLAIN, "--model", folder, *CLUSTER, "--json")
+        _, ranked, _, _ = process(*EXPLAIN, "--model", folder, "--machine", "cuda=8,device=H100", *CLUSTER[2:])
     plan = json.loads(output)
     assert (plan["strategy"], plan["world_size"]) == ("ddp_fully_sharded", 1024)
     assert plan["memory"]["strategies"]["ddp"]["parameters"] == 4 * PARAMETERS
     yield "70B on 1,024 ranks, from its config", wall, "s", 15
     yield "  its CPU time", cpu, "s", None
     yield "  its peak memory", resident, "MB", 1000
+    yield "  with its layouts ranked", ranked, "s", None
+    yield "ranking ModelSize 70B on 1,024 GPUs", ranking_milliseconds(), "ms", 200
     yield "one resolve", microseconds(), "us", 200
     yield "one resolve of ModelSize('70B')", microseconds(model=ModelSize("70B"), num_nodes=128), "us", 200
     for name, words in (("explain", ()), ("explain --model 70B", ("--model", "70B", *CLUSTER))):

@@ -12,6 +12,7 @@ import math
 import sys
 import timeit
 from collections import defaultdict
+from itertools import combinations
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -142,6 +143,19 @@ def sweep_losses(runs, constants=None):
             yield 1 - speeds[0] / max(speeds), 1 - max(speeds[:3]) / max(speeds)
 
 
+def ratio_errors(runs):
+    """For each pair of layouts in a sweep, the error of their speeds' ratio as a share of the faster one's `error`."""
+    sweeps = defaultdict(list)
+    for run in sorted(runs, key=lambda run: -run.estimate.tokens_per_second):
+        sweeps[run.sweep].append(run)
+    for layouts in sweeps.values():
+        # Only those near the top are ever compared for a choice.
+        near = [run for run in layouts if run.estimate.tokens_per_second > 0.6 * layouts[0].estimate.tokens_per_second]
+        for faster, slower in combinations(near, 2):
+            if faster.estimate.inputs != slower.estimate.inputs:
+                yield abs(faster.ratio() / slower.ratio() - 1) / faster.estimate.error
+
+
 def print_table(header, rows):
     for cells in (header.split(" | "), ["---"] * len(header.split(" | ")), *rows):
         print(f"| {' | '.join(map(str, cells))} |")
@@ -150,7 +164,7 @@ def print_table(header, rows):
 
 def report(runs, left_out):
     """Prints the tables, and says whether every target is met. `left_out` has the fit without each origin."""
-    errors, sweeps, met = [], [], True
+    errors, sweeps, pairs, met = [], [], [], True
     for source in sorted({run.source for run in runs}):
         own = [run for run in runs if run.source == source]
         error, target, without = median_error(own), TARGETS.get(source), left_out.get(origin(own[0]))
@@ -160,6 +174,8 @@ def report(runs, left_out):
         within = mean(abs(run.ratio(without) - 1) <= run.estimate.error for run in own)
         unseen = [f"{median_error(own, without):.1%}", f"{within:.0%}"] if without else ["", ""]
         errors.append([source, len(own), f"{error:.1%}", verdict, f"{ninth:.0%}", *unseen])
+        if shares := list(ratio_errors(own)):
+            pairs.append([source, len(shares), f"{median(shares):.2f}"])
         for name, constants in [(source, None), *[(f"{source}, left out", without)] * bool(without)]:
             if losses := list(sweep_losses(own, constants)):
                 cells = [f"{mean(each):.1%} ({max(each):.0%})" for each in zip(*losses, strict=True)]
@@ -167,6 +183,7 @@ def report(runs, left_out):
     header = "source | runs | median error | target | 90th percentile | left out: median error | within `error`"
     print_table(header, errors)
     print_table("source | sweeps | the first pick loses: mean (worst) | the best of three", sweeps)
+    print_table("source | pairs of layouts | median error of their ratio, as a share of `error`", pairs)
     return met
 
 

@@ -107,7 +107,7 @@ def _nodes(plan: Plan) -> str:
 def _ranking(table: RankingTable, advice: str) -> str:
     shown = table.shown(_MOST_LAYOUTS)
     span = max((each.row.speed.tokens_per_second * (1 + each.row.speed.error) for each in shown), default=1)
-    header = f"<span></span><span>flags</span><span>{table.ranking.unit} a second, with the error to expect</span>"
+    header = f"<span></span><span>flags</span><span>{table.ranking.unit} a second, and the error</span>"
     lines = [f'<div class="layout small">{header}<span></span><span class="size">memory</span></div>'] if shown else []
     for each in shown:
         share, error = each.row.speed.tokens_per_second / span, each.row.speed.error
@@ -117,7 +117,7 @@ def _ranking(table: RankingTable, advice: str) -> str:
             f'<span class="flags">{flags}{f" <em>{each.mark}</em>" if each.mark else ""}</span>'
             f'<span class="track"><span class="fill"><i class="part0" style="width:{share:.2%}"></i></span>'
             f'<i class="range" style="left:{share * (1 - error):.2%};width:{2 * share * error:.2%}"></i></span>'
-            f'<span class="size">{each.speed} <small>&plusmn;{each.error}</small></span>'
+            f'<span class="size">{each.row.speed.rate_text} <small>&plusmn;{each.error}</small></span>'
             f'<span class="size">{size_text(each.row.memory.peak)}</span></div>'
         )
     return f'{"".join(lines)}{_paragraphs([advice])}<div class="small">{_paragraphs(table.notes(shown))}</div>'

@@ -108,7 +108,10 @@ class ModuleDescription(ModelDescription):
 
     def _trace(self, precision: str | None, accelerator: str, checkpointing: bool, is_split: bool) -> "MemoryTracker":
         checkpointing = checkpointing or (self.checkpoints and not self._recomputes)
-        key = (precision, accelerator == "cuda" and torch.cuda.is_initialized(), checkpointing, is_split)
+        kind = (precision, accelerator == "cuda" and torch.cuda.is_initialized(), checkpointing)
+        # A trace that follows the splits also serves a job without any.
+        serves_both = (*kind, True) in self._traces and not isinstance(self._traces[(*kind, True)], ConfigurationError)
+        key = (*kind, is_split or serves_both)
         if key not in self._traces:
             from .tracing import trace
 

@@ -1,6 +1,7 @@
 """Records when each tensor of a step is made and freed, and which groups of ranks would divide it."""
 
 import weakref
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,7 +26,7 @@ _WEIGHT_GRADIENTS = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Allocation:
     """One storage, at its size in a process that runs the whole model."""
 
@@ -34,13 +35,13 @@ class Allocation:
     axes: frozenset[str] = frozenset()
     #: For attention's output: the key/value heads, and the bytes of the keys and values.
     attention: tuple[int, int] | None = None
-    #: A rank's copy of its own tokens, which only context parallel makes.
-    is_cut: bool = False
+    #: For a rank's copy of its own tokens: the tensor that stands in its place without context parallel.
+    whole: "Allocation | None" = None
 
     def on_a_rank(self, degrees: Degrees) -> float:
         tensor = degrees.tensor if "tensor" in self.axes else 1
         context = degrees.context if "context" in self.axes else 1
-        size = 0 if self.is_cut and context == 1 else self.size
+        size = self.size
         if self.attention and context > 1:
             # The output is kept by heads and by tokens, and too few key/value heads are repeated.
             heads = max(self.attention[0] // tensor, 1)
@@ -101,7 +102,7 @@ class MemoryTracker(TorchDispatchMode):
     def cut_tokens(self, whole: Tensor) -> Tensor:
         part = whole.clone()
         self.divide("context", part)
-        self._allocation(part).is_cut = True
+        self._allocation(part).whole = self._allocation(whole)
         return part
 
     def is_divided(self, axis: str, tensor: Tensor) -> bool:
@@ -121,14 +122,16 @@ class MemoryTracker(TorchDispatchMode):
 
     def _replay(self, degrees: Degrees) -> tuple[StepPhase, ...]:
         trained = sum(each.on_a_rank(degrees) for each in self._trained) or 1
-        found, current, follows_gradient = [], OUTSIDE, False
+        found, current, follows_gradient, holders = [], OUTSIDE, False, Counter[Allocation]()
         # The bytes, and then the elements of the gradients so far: all, those in no block, and the current block's.
         live = by_sample = computed = in_no_block = in_block = 0.0
         for phase in self._phases[:-1]:
             # A gradient is freed as the next phase starts: the strategy decides how much of it stays.
             peak, sample_peak = (0.0, 0.0) if follows_gradient else (live, by_sample)
-            for allocation, sign in phase.events:
-                change = sign * allocation.on_a_rank(degrees)
+            for made, sign in phase.events:
+                allocation = made.whole if made.whole and degrees.context == 1 else made
+                holders[allocation] += sign
+                change = sign * allocation.on_a_rank(degrees) if holders[allocation] == (sign > 0) else 0
                 live += change
                 by_sample += change * ("batch" in allocation.axes)
                 if sign > 0:

@@ -52,7 +52,7 @@ class Chart(NamedTuple):
         estimates.update({name: planner.estimate(name) for name in names if planner.allows(name)})
         chosen = memory and memory.decision.outcome
         if memory and memory.layout:  # The other bars are for the degrees and the batch that were given.
-            chosen = memory.chosen if estimates.get(memory.chosen or "") == memory.estimate else "the chosen layout"
+            chosen = memory.chosen if estimates.get(memory.chosen or "") == memory.estimate else "the plan's layout"
         if memory and chosen:
             estimates[chosen] = memory.estimate
         bars = [ChartBar(name, each, _fit(planner, each), name == chosen) for name, each in estimates.items()]

@@ -18,11 +18,6 @@ class ShownLayout(NamedTuple):
     mark: str
 
     @property
-    def speed(self) -> str:
-        """Three digits are more than the estimate has."""
-        return f"{float(f'{self.row.speed.tokens_per_second:.3g}'):,.10g}"
-
-    @property
     def error(self) -> str:
         return f"{self.row.speed.error:.0%}"
 
@@ -47,21 +42,22 @@ class RankingTable(NamedTuple):
         return f"Layouts that fit, for {counted(self.ranking.samples, 'sample')} in a step"
 
     def shown(self, most: int) -> list[ShownLayout]:
-        """The fastest, and wherever they stand: the plan, and the fastest that `auto` may take."""
-        kept = (self.planned, next((row for row in self.ranking.rows if row.allowed), None))
+        """The top of the shortlist, and wherever they stand: the plan, and the fastest that `auto` may take."""
+        first_allowed = next((row for row in self.ranking.rows if row.allowed), None)
+        kept = {id(row) for row in (*self.ranking.shortlist()[:most], self.planned, first_allowed)}
         return [
             ShownLayout(place, row, "plan" if row is self.planned else "" if row.allowed else "advice")
             for place, row in enumerate(self.ranking.rows, 1)
-            if place <= most or any(row is each for each in kept)
+            if id(row) in kept
         ]
 
     def notes(self, shown: list[ShownLayout]) -> list[str]:
         rows = self.ranking.rows
         if not rows:
             return ["None fits.", *self.ranking.notes]
-        first = f"{len(shown)} of {len(rows):,} are shown. " if len(shown) < len(rows) else ""
-        first += "About half of real jobs miss the estimate by more than its error; `tune` measures."
-        notes = [first]
+        notes = ["About half of real jobs miss the estimate by more than its error. The tune command measures."]
+        if len(shown) < len(rows):
+            notes.append(f"{len(shown)} of {len(rows):,} are shown; higher degrees only where they beat lower ones.")
         if any(each.mark == "advice" for each in shown):
             notes.append("Advice changes the degrees or the loader's batch_size, and keeps the samples of a step.")
         assumed = [note for each in shown for note in each.row.speed.notes]
@@ -70,11 +66,11 @@ class RankingTable(NamedTuple):
     def rows(self, most: int = 5) -> list[tuple[str, ...]]:
         """Cells for `render.columns`."""
         shown = self.shown(most)
-        digits = max((len(each.speed) for each in shown), default=0)
+        digits = max((len(each.row.speed.rate_text) for each in shown), default=0)
         rows = [
             (
                 f"{each.place:>2}",
-                f"{each.speed:>{digits}} +/-{each.error}",
+                f"{each.row.speed.rate_text:>{digits}} +/-{each.error}",
                 f"{size_text(each.row.memory.peak):>7}",
                 f"{each.mark:6}",
                 each.row.flags,

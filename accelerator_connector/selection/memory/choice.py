@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..._utils.text import counted
+from ...errors import ConfigurationError
 from ...tables import Refuse
 from ..catalog import StrategySpec
 from ..degrees import Degrees, check_split
@@ -13,7 +14,7 @@ from ..flags.fixes import Flags, Refused
 from ..outcomes import Decision, MemoryDecision, PlanFields
 from ..rules import AS_PLANNED, CANDIDATES, MEMORY, OPTIMIZER, SPLIT
 from ..speed.choice import SpeedChoice, choose_layout
-from ..speed.layouts import Batching
+from ..speed.layouts import Batching, accumulation_for
 from .estimate import CHECKPOINTING, MemoryEstimate
 from .model import ModelDescription, size_text
 from .planner import MemoryPlanner, name_of
@@ -31,7 +32,8 @@ class Workload:
     """The model that a plan is for. It is described on first use, since that takes the strategy's options."""
 
     describe: Callable[[Mapping[str, Any]], ModelDescription]
-    accumulation: int = 1
+    #: The Trainer's `accumulate_grad_batches` and `global_batch_size`, where they are given.
+    accumulation: int | None = None
     global_batch_size: int | None = None
     #: For the chart and the ranking. They outlast a refusal: fixes are tried on a copy of this.
     first_planner: MemoryPlanner | None = None
@@ -56,10 +58,9 @@ class Workload:
         return Decision(SPLIT.name, row.id, str(row.outcome), row.reason)
 
     def decide(self, strategy: StrategySpec, job: PlanFields, limit: int | None) -> MemoryDecision:
-        model, size, may_change = self.model(strategy), self.global_batch_size, "strategy" not in job.given
-        batching = Batching(model.samples, self.accumulation, size, bool(size), bool(size)) if model.samples else None
-        accumulates = batching.accumulates(job.mesh.data_shards) if batching else self.accumulation > 1
-        planner = MemoryPlanner(strategy, job, model, limit, accumulates)
+        model, may_change = self.model(strategy), "strategy" not in job.given
+        batching = self._batching(model)
+        planner = MemoryPlanner(strategy, job, model, limit, batching.accumulates(job.mesh.data_shards))
         for row in planner.optimizer_rows(strategy, job.degrees) if job.world_size > 1 else ():
             if isinstance(row.outcome, Refuse):
                 asked = " with ".join(
@@ -72,7 +73,18 @@ class Workload:
         choice = choose_layout(planner, may_change, batching)
         if self.first_planner is None:
             self.first_planner, self.first_choice = planner, choice
+        if self.global_batch_size and not (batching.varies_batch and choice and choice.taken):
+            accumulation_for(self.global_batch_size, batching.batch_size, job.mesh.data_shards, self.accumulation)
         return _decide(planner, may_change, choice)
+
+    def _batching(self, model: ModelDescription) -> Batching:
+        size, accumulation = self.global_batch_size, self.accumulation
+        if size and not model.samples:
+            problem = f"global_batch_size={size} was given, but no batch that it could be made of."
+            raise ConfigurationError(problem, "Give one data shard's batch too.")
+        varies = bool(size and not accumulation)
+        reason = f"accumulate_grad_batches={accumulation} keeps auto from it." if accumulation else ""
+        return Batching(model.samples or 1, accumulation or 1, size, varies, varies, reason)
 
 
 def decide_memory(planner: MemoryPlanner, may_change: bool, batching: Batching | None = None) -> MemoryDecision:

@@ -11,7 +11,7 @@ from ..degrees import Degrees
 from ..outcomes import PlanFields
 from .estimate import MemoryEstimate, estimate_peak
 from .model import ModelDescription
-from .schemes import MemorySetup, scheme_of
+from .schemes import SCHEMES, MemorySetup, scheme_of
 from .totals import WeightTotals
 
 #: The fraction of a device that is kept free, for its context, its libraries and fragmentation.
@@ -55,12 +55,19 @@ class MemoryPlanner:
         self, strategy: str | StrategySpec, ranks: int = 0, degrees: Degrees | None = None, **changes: Any
     ) -> MemoryEstimate:
         """The estimate on the job's ranks and with its degrees, unless others are given. `changes` are to the setup."""
-        spec, degrees = _spec_of(strategy), degrees or self.job.degrees
-        ranks = ranks or self.job.world_size
-        setup = self._setup._replace(
-            family=spec.family, options=spec.options, world_size=ranks, degrees=degrees, **changes
+        setup = self._setup_of(_spec_of(strategy), degrees or self.job.degrees)
+        setup = setup._replace(world_size=ranks or setup.world_size, **changes)
+        return estimate_peak(self.model, setup, self._totals(setup.degrees.tensor))
+
+    def states_fit(self, spec: StrategySpec, degrees: Degrees) -> bool:
+        """Whether the parameters, gradients and optimizer state alone are within the budget."""
+        footprint = SCHEMES[scheme_of(spec.family, degrees)](
+            self._totals(degrees.tensor), self._setup_of(spec, degrees)
         )
-        return estimate_peak(self.model, setup, self._totals(degrees.tensor))
+        return self.budget is None or sum(footprint[:3]) <= self.budget
+
+    def _setup_of(self, spec: StrategySpec, degrees: Degrees) -> MemorySetup:
+        return self._setup._replace(family=spec.family, options=spec.options, degrees=degrees)
 
     def retrained(self, model: ModelDescription, precision: str) -> "MemoryPlanner":
         """The planner for another model or precision on the same ranks."""

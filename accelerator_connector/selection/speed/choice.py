@@ -23,14 +23,14 @@ class SpeedChoice(NamedTuple):
     advice: str = ""
 
 
-def choose_layout(planner: MemoryPlanner, may_change: bool, batching: Batching | None) -> SpeedChoice | None:
+def choose_layout(planner: MemoryPlanner, may_change: bool, batching: Batching) -> SpeedChoice | None:
     """None on a machine that does not name its device."""
     if planner.job.machine.device_name is None:
         return None
     case = {"speed": "unknown", "asked": "auto" if may_change else "named", "allowed_layouts": "none"}
     try:
         hardware, notes = hardware_of_plan(planner.job)
-        ranking = rank_layouts(planner, hardware, batching or Batching(1))
+        ranking = rank_layouts(planner, hardware, batching)
     except ConfigurationError as unknown:
         row = SPEED.find(case)
         return SpeedChoice(Decision(SPEED.name, row.id, AS_PLANNED, f"{row.reason} {unknown.problem} {unknown.fix}"))
@@ -45,7 +45,7 @@ def choose_layout(planner: MemoryPlanner, may_change: bool, batching: Batching |
         planned = ranking.find(planner.spec, planner.job.degrees, ranking.batching.batch_size)
         advice = _advice(ranking, planned, planner, may_change)
         return SpeedChoice(Decision(SPEED.name, row.id, AS_PLANNED, row.reason), ranking, None, advice)
-    figures = f"{taken.speed.tokens_per_second:,.0f} {ranking.unit} a second"
+    figures = f"{taken.speed.rate_text} {ranking.unit} a second"
     if taken is not allowed[0]:
         behind = 1 - taken.speed.tokens_per_second / allowed[0].speed.tokens_per_second
         figures += f", which is {behind:.0%} less where up to {allowed[0].margin:.0%} is within the error"

@@ -33,6 +33,11 @@ class SpeedEstimate:
         return self.tokens_per_step / self.step_seconds
 
     @property
+    def rate_text(self) -> str:
+        """`tokens_per_second` to three digits, which is more than the estimate has."""
+        return f"{float(f'{self.tokens_per_second:.3g}'):,.10g}"
+
+    @property
     def communication_seconds(self) -> float:
         """The traffic between GPUs that no computing hides."""
         parts = self.parts

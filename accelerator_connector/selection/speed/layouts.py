@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..._utils.text import counted
+from ...errors import ConfigurationError
 from ..catalog import StrategySpec
 from ..degrees import Degrees
 
@@ -32,6 +34,29 @@ class Batching(NamedTuple):
 
     def accumulates(self, data_shards: int) -> bool:
         return self.samples(data_shards) > self.batch_size * data_shards
+
+
+def accumulation_for(global_batch_size: int, batch_size: int | None, shards: int, requested: int | None) -> int:
+    """The rounds in an accumulation window of `global_batch_size` samples."""
+    if batch_size is None:
+        raise ConfigurationError(
+            f"global_batch_size={global_batch_size} needs a training loader with a batch_size, and this one has none.",
+            "Use accumulate_grad_batches instead.",
+        )
+    per_round = batch_size * shards
+    accumulation, rest = divmod(global_batch_size, per_round)
+    arithmetic = f"the loader's batch_size {batch_size} x {counted(shards, 'rank')} = {per_round}"
+    if rest:
+        nearest = [size for size in (accumulation * per_round, (accumulation + 1) * per_round) if size]
+        fix = f"Use global_batch_size={' or '.join(map(str, nearest))}, or another batch_size."
+        raise ConfigurationError(f"global_batch_size={global_batch_size} is not a multiple of {arithmetic}.", fix)
+    if requested not in (None, accumulation):
+        raise ConfigurationError(
+            f"global_batch_size={global_batch_size} over {arithmetic} accumulates {accumulation} batches, "
+            f"but accumulate_grad_batches={requested}.",
+            "Leave out accumulate_grad_batches.",
+        )
+    return accumulation
 
 
 class Layout(NamedTuple):
@@ -83,3 +108,14 @@ class Ranking(NamedTuple):
         """The row of this layout, if it fits."""
         rows = (row for row in self.rows if row.layout[1:3] == (degrees, batch_size))
         return next((row for row in rows if row.layout.strategy.is_same_as(strategy)), None)
+
+    def shortlist(self) -> list[RankedLayout]:
+        """The rows, without those that only add a higher degree to a faster one."""
+        kept: list[RankedLayout] = []
+        for row in self.rows:
+            strategy, degrees = row.layout[:2]
+            faster = [each.layout for each in kept if each.allowed >= row.allowed]
+            lower = [each.degrees for each in faster if each.strategy is strategy and each.degrees != degrees]
+            if not any(tensor <= degrees.tensor and context <= degrees.context for tensor, context in lower):
+                kept.append(row)
+        return kept

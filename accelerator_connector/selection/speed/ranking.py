@@ -84,7 +84,7 @@ def _degrees(planner: MemoryPlanner, work: ModelWork) -> list[Degrees]:
         if any(each.context > 1 or not counts_tokens for each in others):
             splittable = model.splittable(counts_tokens=counts_tokens)
             others = [each for each in others if splittable.may_advise(each, now)]
-    return [now, *others]
+    return [*others, now]  # The traces for the others then serve the job's own too.
 
 
 def _is_listed(planner: MemoryPlanner, spec: StrategySpec, degrees: Degrees, mesh: Mesh) -> bool:
@@ -109,6 +109,8 @@ def _fitting(
         memory = planner.estimate(spec, degrees=degrees, batch_size=size, accumulates=size < share)
         return memory if planner.budget is None or memory.peak <= planner.budget else None
 
+    if not planner.states_fit(spec, degrees):  # This is known without tracing the step.
+        return
     found = {}
     for size in divisors(share):
         if memory := estimate(size):

@@ -137,6 +137,12 @@ class AcceleratorConnector:
         """Takes over what the ranks decided once they saw the model."""
         self.plan, self.strategy = apply_memory_decision(memory, self.plan, self.strategy)
 
+    def forget_layout(self) -> None:
+        """Goes back to the user's own degrees and options, before another fit or a call with another model."""
+        if self.plan.memory and self.plan.memory.layout:
+            self.plan = self.plan.for_memory(None)
+            self.strategy = _strategy_object(self.plan.outcomes.strategy, self.strategy.planned_environment)
+
 
 def apply_memory_decision(memory: MemoryDecision | None, plan: Plan, strategy: Strategy) -> tuple[Plan, Strategy]:
     """The plan and its strategy once the memory table has seen the model. The strategy changes only under `auto`."""

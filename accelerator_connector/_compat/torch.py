@@ -178,6 +178,12 @@ def is_in_place(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of such an operator by name, with the defaults of those that were left out."""
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
 # DistributedDataParallel.
 
 

@@ -1,4 +1,4 @@
-"""Checks that a rank's real model fits its real device, before any of it is placed there."""
+"""Checks that a rank's real model fits its real device, and chooses its layout, before any of it is placed there."""
 
 import sys
 import warnings
@@ -13,13 +13,14 @@ from torch.optim import Optimizer
 from .._compat.torch import is_out_of_memory
 from ..distributed.collectives import Collectives
 from ..errors import ConfigurationError
-from ..selection.catalog import StrategySpec
+from ..selection.catalog import STRATEGIES, StrategySpec
 from ..selection.degrees import check_shape
 from ..selection.memory.choice import decide_memory, out_of_memory_advice
 from ..selection.memory.optimizers import NO_COST
 from ..selection.memory.planner import MemoryPlanner
 from ..selection.outcomes import MemoryDecision
 from ..selection.plan import Plan
+from ..selection.speed.layouts import Batching
 from ..strategies.common.checks import is_sharded
 from .modules import ModuleDescription
 
@@ -32,13 +33,25 @@ def memory_of(plan: Plan, device: torch.device) -> int | None:
     return int(torch.cuda.get_device_properties(device).total_memory * fraction)
 
 
+def chosen_batch_size(plan: Plan) -> int | None:
+    """The micro-batch that `auto` took in place of the loader's, if it did."""
+    if not (plan.memory and (layout := plan.memory.layout) and (ranking := plan.memory.ranking)):
+        return None
+    return None if layout.batch_size == ranking.batching.batch_size else layout.batch_size
+
+
 class MemoryCheck:
     """The memory stage as the ranks run it. `loop` is None for a hand-written loop, whose strategy never changes."""
 
     def __init__(
-        self, plan: Plan, module: nn.Module, optimizers: Sequence[Optimizer], loop: Mapping[str, Any] | None
+        self,
+        plan: Plan,
+        module: nn.Module,
+        optimizers: Sequence[Optimizer],
+        loop: Mapping[str, Any] | None,
+        batching: Batching | None = None,
     ) -> None:
-        self._plan, self._module, self._optimizers = plan, module, optimizers
+        self._plan, self._module, self._optimizers, self._batching = plan, module, optimizers, batching
         self._accumulates = (loop or {}).get("accumulate_grad_batches", 1) > 1
         self._may_change = loop is not None and "strategy" not in plan.given and not is_sharded(module)
         self._limit: int | None = None
@@ -60,7 +73,8 @@ class MemoryCheck:
             raise outcome
         if outcome and collectives.rank == 0:
             final = self._plan.for_memory(outcome)
-            if (final.strategy, final.options) != (self._plan.strategy, self._plan.options):
+            before, after = ((one.strategy, one.options, one.degrees) for one in (self._plan, final))
+            if before != after or chosen_batch_size(final) or outcome.advice:
                 print(final.summary(), file=sys.stderr, flush=True)
             if outcome.warning:
                 warnings.warn(outcome.warning, stacklevel=1)
@@ -89,9 +103,17 @@ class MemoryCheck:
         strategy = plan.outcomes.final_strategy(None if self._may_change and trains else plan.memory)
         job = plan if equal_nodes else replace(plan, local_world_size=None)
         batch = getattr(self._module, "example_batch", None) if trains and not is_sharded(self._module) else None
-        memory = decide_memory(self._planner(strategy, job, batch), self._may_change)
-        # An evaluation that fits goes on under the last fit's plan.
-        return memory if trains or memory.decision.row != "fits" or memory.warning else None
+        planner = self._planner(strategy, job, batch)
+        memory = decide_memory(planner, self._may_change, None if batch is None else self._batching)
+        if not (trains or memory.decision.row != "fits" or memory.warning):
+            return None  # An evaluation that fits goes on under the last fit's plan.
+        if plan.memory and (earlier := plan.memory.layout) and not (trains and self._may_change):
+            # The loaders, and a model that was left sharded, are laid out for that fit's degrees.
+            moves = memory.chosen and memory.chosen != planner.planned_name
+            return memory._replace(
+                layout=earlier._replace(strategy=STRATEGIES[str(memory.chosen)] if moves else strategy)
+            )
+        return memory
 
     def _planner(self, strategy: StrategySpec, job: Plan, batch: object) -> MemoryPlanner:
         first = next(iter(self._optimizers), None)

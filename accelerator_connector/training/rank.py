@@ -16,6 +16,7 @@ from ..distributed.process_group import group_timeout
 from ..errors import ConfigurationError, RankError
 from ..launchers.job import Job
 from ..selection.plan import Plan
+from ..selection.speed.layouts import Batching
 from ..sizing.check import MemoryCheck, memory_of
 from ..strategies import PipelineStrategy, Strategy
 from ..strategies.common.names import StateLayout, group_names
@@ -37,6 +38,13 @@ class LiveRank:
         self.strategy = strategy
         self.device = strategy.claim_device(self.plan)
         self.collectives = strategy.connect(job)
+        self._find_data_shard()
+        self.precision = Precision.of(self.plan)
+        self._scaler = LossScaler() if self.precision.scales_loss else None
+        self._memory_check: MemoryCheck | None = None
+
+    def _find_data_shard(self) -> None:
+        strategy = self.strategy
         self.shard = strategy.shard(self.plan)
         #: None unless several ranks compute the same values on each data shard. A pipeline's each compute a part.
         self.groups: RankGroups | None = None
@@ -46,14 +54,20 @@ class LiveRank:
         self.shards = self.groups.shards if self.groups else self.collectives
         #: False on a rank whose results repeat those of a lower one.
         self.is_first_in_group = self.groups is None or self.groups.shards.is_first
-        self.precision = Precision.of(self.plan)
-        self._scaler = LossScaler() if self.precision.scales_loss else None
-        self._memory_check: MemoryCheck | None = None
 
-    def setup(
-        self, module: nn.Module, optimizers: Sequence[Optimizer], loop: Mapping[str, Any] | None = None
-    ) -> Engine:
-        """Builds an engine. `loop` is None for a hand-written loop. For the Trainer's, `auto` may shard more here."""
+    def setup(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> Engine:
+        """Builds an engine for a loop other than the Trainer's, whose layout never changes."""
+        self.choose_layout(module, optimizers, None, None)
+        return self.build_engine(module, optimizers, None)
+
+    def choose_layout(
+        self,
+        module: nn.Module,
+        optimizers: Sequence[Optimizer],
+        loop: Mapping[str, Any] | None,
+        batching: Batching | None,
+    ) -> None:
+        """Checks the model. With the Trainer's `loop`, `auto` may change the strategy, and what `batching` allows."""
         self.job.named_barrier("set-up")  # Unlike a collective, it waits for as long as a download goes on.
         optimizer = optimizers[0] if optimizers else None
         layout = StateLayout.of(module, optimizer)
@@ -70,12 +84,20 @@ class LiveRank:
             found = [f"{all_reads[rank][0]} tensors {all_reads[rank][1] or ''}".strip() for rank in (0, differing[0])]
             problem = f"load_pretrained reads {found[0]} on rank 0, and {found[1]} on rank {differing[0]}."
             raise ConfigurationError(problem, "Call it alike on every rank, and give revision= a commit.")
-        self._memory_check = MemoryCheck(self.plan, module, optimizers, loop)
+        self._memory_check = MemoryCheck(self.plan, module, optimizers, loop, batching)
         decision = self._memory_check.agree(memories, self.collectives)
+        degrees = self.plan.degrees
         self.plan, strategy = apply_memory_decision(decision, self.plan, self.strategy)
         if strategy is not self.strategy:
             strategy.check(self.plan)
             self.strategy = strategy
+        if self.plan.degrees != degrees:
+            self._find_data_shard()
+
+    def build_engine(
+        self, module: nn.Module, optimizers: Sequence[Optimizer], loop: Mapping[str, Any] | None
+    ) -> Engine:
+        optimizer = optimizers[0] if optimizers else None
         precision = self.precision.for_model(module)
         reach = self.job.all_ranks_reach
         site = Site(self.plan, self.device, self.collectives, precision, self.shard, self._scaler, loop or {}, reach)
@@ -125,6 +147,17 @@ class LiveRank:
         except (RuntimeError, MemoryError) as failure:
             if self._memory_check is not None and not isinstance(failure, RankError):
                 self._memory_check.explain(failure, self.plan)
+            raise
+
+    @contextmanager
+    def explaining_chosen_degrees(self) -> Iterator[None]:
+        """A refusal in the block may name a degree that the user never gave."""
+        try:
+            yield
+        except ConfigurationError as refusal:
+            if self.plan.degrees != self.plan.outcomes.degrees and "_parallel" in str(refusal):
+                refusal.fix += f" auto chose {self.plan.degrees}; with tensor_parallel=1 it chooses no degree."
+                refusal.args = (refusal.problem, refusal.fix, refusal.changes)
             raise
 
     def _refuse_different_models(self, layout: StateLayout) -> None:

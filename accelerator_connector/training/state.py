@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ..selection.speed.layouts import Batching, Layout
 from .checkpoints.paths import RunFolder
 from .loops.optimizers import SchedulerConfig
 
@@ -65,6 +66,11 @@ class TrainerState:
     optimizers: list[Optimizer] = field(default_factory=list)
     lr_scheduler_configs: list[SchedulerConfig] = field(default_factory=list)
     train_dataloader: Any = None
+    #: A fit runs as if its loader had this one's batch size, and the Trainer its accumulation.
+    forced_layout: Layout | None = None
+    #: On rank 0, the latest fit's batches before `auto` changed any, and whether its loader takes another size.
+    batching: Batching | None = None
+    can_rebatch: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         loaders: dict[str, Any] = {"train_dataloader": None, "evaluation_loaders": {}}
@@ -76,6 +82,7 @@ class TrainerState:
         self.training_began = 0.0
         self.num_training_batches, self.round, self.latest_checkpoints = None, -1, {}
         self.train_dataloader, self.evaluation_loaders, self.evaluation_batches = None, {}, {}
+        self.batching, self.can_rebatch = None, False
 
     @property
     def seconds_trained(self) -> float:

@@ -34,7 +34,7 @@ CORE = {
     "CompiledModule": "_orig_mod dynamo_ctx",
     "CheckpointWrapper": "_checkpoint_wrapped_module",
     "Optimizer": "_opt_called",
-    "Operator": "_schema.is_mutable",
+    "Operator": "_schema.is_mutable _schema.arguments",
     "ProcessGroup": "_get_sequence_number_for_group",
     "DataLoader": "_iterator _iterator._shutdown_workers _iterator._workers",
     "DDP": "_build_params_for_reducer _inside_ddp_forward _passing_sync_batchnorm_handle",

@@ -51,16 +51,21 @@ def _variables(function: Any) -> dict[str, Any]:
     return variables
 
 
-@contextmanager
-def preserving_generators(owner: Any) -> Iterator[None]:
-    """Puts the random generators that `owner` holds back as they were before the block."""
+def generators_in(owner: Any) -> list[Any]:
+    """The random generators that `owner` holds, other than the global ones."""
     found, seen = [owner], {id(owner)}
     for value in islice(found, _MAX_OBJECTS):
         for part in (parts_of(value) or {}).values():
             if id(part) not in seen and not isinstance(part, str | int | float):
                 seen.add(id(part))
                 found.append(part)
-    states = [(value, state_of(value)) for value in found if has_own_state(value)]
+    return list(filter(has_own_state, found))
+
+
+@contextmanager
+def preserving_generators(owner: Any) -> Iterator[None]:
+    """Puts the random generators that `owner` holds back as they were before the block."""
+    states = [(generator, state_of(generator)) for generator in generators_in(owner)]
     try:
         yield
     finally:

@@ -102,6 +102,8 @@ class BatchDistributor(ABC):
     workers: LoaderWorkers | None = None
     #: Whether it copies its batches to `shard.copy_to` itself, a step ahead.
     copies_ahead = False
+    #: Whether its samples can be read in batches of another size, and by another number of data shards.
+    can_rebatch = False
 
     def __init__(self, loader: Any, shard: DataShard, shards_itself: bool) -> None:
         self.loader = loader

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from ..._compat.torch import has_default_iteration
 from ..._utils.rng import HostRNGState, IsolatedRNG
 from . import samplers
 from .batches import count_samples
@@ -15,6 +16,7 @@ from .distributor import BatchDistributor, DataShard, MicroBatch, MicroBatches, 
 from .fetching import BatchFetcher
 from .order import IndexChunk, SampleOrder
 from .prefetch import copied_ahead, may_load_ahead
+from .rebatching import Rebatching, batch_sizes
 from .shuffling import indices_of
 
 # The samples drawn at a time. The bound keeps memory flat, and lets an endless sampler start at once.
@@ -32,7 +34,9 @@ class IndexedDistributor(BatchDistributor):
 
     stored_kind = "IndexedDealer"
 
-    def __init__(self, loader: DataLoader[Any], shard: DataShard, shards_itself: bool) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], shard: DataShard, shards_itself: bool, rebatching: Rebatching | None = None
+    ) -> None:
         per_rank = samplers.per_rank_sampler(loader) if shard.collectives.size > 1 else None
         is_distributed = per_rank is not None and type(per_rank).__iter__ is DistributedSampler.__iter__
         #: A DistributedSampler is read as one sampler for all ranks. Any other per-rank sampler shards itself.
@@ -42,7 +46,13 @@ class IndexedDistributor(BatchDistributor):
         #: With batch_size=None the dataset makes the batches, and only a loaded one shows its size.
         self._prebatched = loader.batch_sampler is None and not isinstance(sampler, BatchSampler)
         self.batch_size = sampler.batch_size if type(sampler) is BatchSampler else None
+        self.can_rebatch = bool(self.batch_size) and not self.self_sharded and has_default_iteration(loader)
         self.drop_last = bool(getattr(sampler, "drop_last", False)) and not self._prebatched
+        self._rebatching = rebatching
+        #: Under re-batching, `drop_last` keeps the original rounds that are whole, however they are now cut.
+        self._keeps_multiple_of = rebatching.original_round_samples if rebatching and self.drop_last else 1
+        if rebatching:
+            self.batch_size, self.drop_last = rebatching.batch_size, False
         self._draws_indices = self.self_sharded or shard.collectives.rank == 0
         self._batches_per_round = 1 if self.self_sharded else shard.count
         self.counts_samples = has_own_collate(loader) and not self._prebatched
@@ -56,18 +66,26 @@ class IndexedDistributor(BatchDistributor):
         return sampler if self._distributed_sampler is None else samplers.unsharded(sampler, self._distributed_sampler)
 
     def length(self) -> int | None:
-        return length_of(self._sampler())
+        if self._rebatching is None:
+            return length_of(self._sampler())
+        if (samples := length_of(self._sampler().sampler)) is None:
+            return None
+        return -(-(samples - samples % self._keeps_multiple_of) // self._rebatching.batch_size)
 
     def _distribute(self, epoch: int, window: int, limit: int | None, saved: dict[str, Any] | None) -> MicroBatches:
         start = self._start_epoch(epoch, saved) if self._draws_indices else None
         self._next_round, self._samples_before_chunk, seed = self._from_drawing_rank(start)
         self._chunk, self._chunk_first_round = IndexChunk([], [], False), self._next_round
         self._window_rounds = window
+        self._sample_limit: int | None = None
+        if self._rebatching and limit is not None:
+            self._sample_limit = limit * self._rebatching.original_round_samples
+            limit = self._rebatching.rounds_for(limit)
         starts_epoch, ends_epoch = saved is None, False
         while not ends_epoch and (limit is None or self._next_round < limit):
+            self._samples_before_chunk += len(self._chunk.keys)
             chunk = self._draw(self._rounds_in_chunk(window, limit), starts_epoch) if self._draws_indices else None
             starts_epoch = False
-            self._samples_before_chunk += len(self._chunk.keys)
             self._chunk_first_round = self._next_round
             self._chunk = self._from_drawing_rank(chunk)
             sizes, own, ends_epoch = self._assign_chunk()
@@ -117,8 +135,9 @@ class IndexedDistributor(BatchDistributor):
     def _draw(self, rounds: int, starts_epoch: bool) -> IndexChunk:
         """Only an epoch's first chunk moves the global generators. So the steps, which also draw from them, do not
         affect the order, and a resumed run can draw it again."""
+        left = None if self._sample_limit is None else max(self._sample_limit - self._samples_before_chunk, 0)
         with nullcontext() if starts_epoch else self._isolated_rng:
-            chunk = self._order.draw(rounds * self._batches_per_round)
+            chunk = self._order.draw(rounds * self._batches_per_round, left)
         if starts_epoch and not chunk.ends_epoch:
             self._isolated_rng = IsolatedRNG(HostRNGState.now())
         return chunk
@@ -126,6 +145,10 @@ class IndexedDistributor(BatchDistributor):
     def _assign_chunk(self) -> tuple[RoundSizes, list[int], bool]:
         """The chunk's rounds, the numbers of the batches that this rank loads, and whether the epoch then ends."""
         sizes, shard = self._chunk.sizes, self.shard
+        if self._rebatching:
+            dropped, batch_size = len(self._chunk.keys) % self._keeps_multiple_of, self._rebatching.batch_size
+            sizes = batch_sizes(len(self._chunk.keys) - dropped, batch_size)
+            self._chunk = self._chunk._replace(sizes=sizes + batch_sizes(dropped, batch_size))
         if self.drop_last:
             full = len(sizes) - bool(self.batch_size and sizes and sizes[-1] < self.batch_size)
             sizes = sizes[: full - full % self._batches_per_round]
@@ -137,7 +160,7 @@ class IndexedDistributor(BatchDistributor):
         in_last_round = len(sizes) % shard.count
         if shard.fillers and 0 < in_last_round <= shard.index:
             own.append(len(sizes) - in_last_round)  # The filler is the last round's first batch.
-        return shard.split_into_rounds(sizes), own, self._chunk.ends_epoch
+        return shard.split_into_rounds(sizes), own, self._chunk.ends_epoch or not sizes
 
     def _requests(self, numbers: list[int]) -> Iterator[tuple[int, Any]]:
         before, prebatched = self._samples_before_chunk, self._prebatched

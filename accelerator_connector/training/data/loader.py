@@ -19,11 +19,13 @@ from ...distributed.collectives import Collectives
 from ...errors import ConfigurationError
 from ..checkpoints.values import per_rank
 from . import samplers, wrappers
+from .attributes import generators_in
 from .batches import CountedBatch, copy_of
 from .distributor import BatchDistributor, DataCutOff, DataShard, MicroBatches, cannot_resume, show_error_after_stop
 from .groups import SAME_DATA_FIX, RankGroups
 from .indexed import IndexedDistributor
 from .prefetch import BatchCopy
+from .rebatching import Rebatching
 from .same_data import check_same_data, data_length
 from .stateful.distributor import StatefulStreamDistributor, state_owner
 from .streams import StreamDistributor
@@ -61,17 +63,35 @@ class DistributedLoader:
     ) -> None:
         _check_is_loader(loader)
         self.fillers = fillers
-        self._loader, self._groups = loader, groups
+        self._loader = loader
         is_pinned = device is not None and device.type == "cuda" and getattr(loader, "pin_memory", False) is True
         self._shard = DataShard(collectives, *shard, fillers, device if is_pinned else None)
-        self._shard.in_groups = groups is not None
-        shards_itself = shards_itself or wrappers.shards_itself(loader, refuses_mix=shard[1] > 1)
-        self._new_distributor = partial(_distributor_for(loader), loader, self._shard, shards_itself)
+        self._shards_itself = shards_itself or wrappers.shards_itself(loader, refuses_mix=shard[1] > 1)
+        self._build_distributor(groups, None)
+        if collectives.size > 1 and not self._distributor.self_sharded:
+            check_same_data(loader, self.batch_size, collectives)
+        self._measure()
+        self._had_rounds = False
+        self._spare_batch: Any = None
+        self._restored: dict[str, Any] | None = None
+
+    def redistribute(self, shard: tuple[int, int], groups: RankGroups | None, rebatching: Rebatching | None) -> None:
+        """Moves to other data shards or batches, before any epoch or `restore`. `rebatching` needs `can_rebatch`."""
+        self._shard.index, self._shard.count = shard
+        self._build_distributor(groups, rebatching)
+        self._measure()
+
+    def _build_distributor(self, groups: RankGroups | None, rebatching: Rebatching | None) -> None:
+        self._groups, self._shard.in_groups = groups, groups is not None
+        kind = partial(IndexedDistributor, rebatching=rebatching) if rebatching else _distributor_for(self._loader)
+        self._new_distributor = partial(kind, self._loader, self._shard, self._shards_itself)
         self._distributor: BatchDistributor = self._new_distributor()
         self._part_key = str(self._distributor.part)
         self.batch_size: int | None = self._distributor.batch_size
-        if collectives.size > 1 and not self._distributor.self_sharded:
-            check_same_data(loader, self.batch_size, collectives)
+        self.can_rebatch = self._distributor.can_rebatch
+
+    def _measure(self) -> None:
+        collectives, groups = self._shard.collectives, self._groups
         with IsolatedRNG(HostRNGState.now()):  # Some samplers draw their batches to count them.
             ranks = collectives.all_gather_object((self._distributor.length(), self._distributor.counts_samples))
         if groups and self._distributor.self_sharded:
@@ -83,9 +103,6 @@ class DistributedLoader:
         self._distributor.epoch_rounds = self.rounds
         self._running: list[_LoaderEpoch] = []
         self._latest = _LoaderEpoch(self._distributor, None, in_progress=False)
-        self._had_rounds = False
-        self._spare_batch: Any = None
-        self._restored: dict[str, Any] | None = None
 
     def _count_rounds(self, lengths: list[int | None]) -> tuple[int | None, int | None]:
         distributor, count = self._distributor, self._shard.count
@@ -102,12 +119,19 @@ class DistributedLoader:
             batches -= batches % count
         return -(-batches // count), len(range(self._shard.index, batches, count))
 
+    def data_has_generator(self) -> bool:
+        """Whether the dataset or the collate function holds a random generator, which no rank seeds."""
+        return bool(generators_in([getattr(self._loader, name, None) for name in ("dataset", "collate_fn")]))
+
     def stop_with(self, is_stopping: Callable[[], bool]) -> None:
         """Has `epoch` raise `DataCutOff` if the data ends or fails once `is_stopping()`."""
         self._shard.is_stopping = is_stopping
 
     def epoch(self, number: int, *, window: int = 1, limit: int | None = None) -> MicroBatches:
-        """This rank's micro-batches in epoch `number`: at most `limit`, in accumulation windows of `window` rounds."""
+        """This rank's micro-batches in epoch `number`: at most `limit`, in accumulation windows of `window` rounds.
+
+        Under re-batching, `limit` counts the original rounds.
+        """
         self._shard.fillers = self.fillers
         samplers.set_epoch(self._loader, number)
         restored = self._restored if self._restored and self._restored["epoch"] == number else None

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from .rebatching import batch_sizes
+
 
 class IndexChunk(NamedTuple):
     """Consecutive batches of an epoch: the dataset keys of all of them, and how many each batch has."""
@@ -36,16 +38,17 @@ class SampleOrder:
         self._source = source
         self._batch_size = batch_size
 
-    def draw(self, batches: int) -> IndexChunk:
+    def draw(self, batches: int, most_samples: int | None = None) -> IndexChunk:
+        """`most_samples` may cut the last batch short, if there is a batch size."""
         if self._batch_size is None:
             lists = list(islice(filter(None, map(_as_list, self._source)), batches))
             keys, sizes = list(chain.from_iterable(lists)), [len(keys) for keys in lists]
             ends_epoch = len(lists) < batches
         else:
-            keys = list(islice(self._source, batches * self._batch_size))
-            full, ragged = divmod(len(keys), self._batch_size)
-            sizes = [self._batch_size] * full + [ragged] * bool(ragged)
-            ends_epoch = full < batches
+            wanted = batches * self._batch_size
+            wanted = wanted if most_samples is None else min(wanted, most_samples)
+            keys = list(islice(self._source, wanted))
+            sizes, ends_epoch = batch_sizes(len(keys), self._batch_size), len(keys) < wanted
         if keys and isinstance(keys[0], Tensor | np.integer) and not keys[0].ndim:
             keys = [key.item() for key in keys]  # A pickled element of a tensor takes the whole tensor along.
         return IndexChunk(keys, sizes, ends_epoch)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from ..._compat import lightning
 from ...errors import ConfigurationError
 from ...launchers.watchdog.failures import print_notice
+from ...selection.speed.layouts import Batching
 from ...strategies.common.checks import is_sharded
 from ...strategies.common.meta_device import is_on_meta
 from ...strategies.engine import Engine
@@ -21,6 +22,7 @@ from ..checkpoints import finite, paths
 from ..checkpoints.saver import saver
 from ..data.loader import DistributedLoader
 from ..metrics.collector import MetricCollector
+from ..metrics.metric_objects import synced_by
 from ..module import defined_by_user
 from ..session import Session
 from ..state import TrainerState
@@ -90,14 +92,17 @@ class LoopContext:
 
     def __post_init__(self) -> None:
         self.module, self.rank = self.call.module, self.session.join()
-        groups = self.rank.groups
-        self.metrics = MetricCollector(self.module, self.rank.collectives, groups.shards.shard_of if groups else None)
+        self.metrics = MetricCollector(self.module, self.rank.collectives)
         self.progress = make_progress(self._shows_progress(), self.metrics)
         self.hooks.listeners.append(lambda _: setattr(self.progress, "enabled", self._shows_progress()))
         #: Has a fit call the loader hook of that name now, if it is still to come.
         self.require_loader: Callable[[str], None] = lambda hook: None
+        #: A fit's: what `auto` may change about its batches, and the function that carries out what it chose.
+        self.find_batching: Callable[[], Batching | None] = lambda: None
+        self.follow_layout: Callable[[], None] = lambda: None
         #: Unwound when the call ends.
         self.cleanup = ExitStack()
+        self._metric_sync = ExitStack()
         #: Returns the checkpoint entries that a fit resumes from. Other calls have none.
         self.resume_entries: Callable[[], dict[str, Any]] = dict
         #: The model's methods for optimizing, such as `manual_backward`, once a fit has set them up.
@@ -121,12 +126,21 @@ class LoopContext:
     def last_checkpoint_path(self) -> str:
         return paths.join(self.settings.default_root_dir, paths.LAST)
 
+    def count_data_shards(self) -> None:
+        """Makes logged values and the model's torchmetrics objects count each of the present data shards once."""
+        groups = self.rank.groups
+        self.metrics.shard_of = groups.shards.shard_of if groups else None
+        self._metric_sync.close()
+        self.cleanup.enter_context(self._metric_sync).enter_context(synced_by(self.rank.shards, self.module))
+
     @contextmanager
     def running_engine(self, optimizers: list[Optimizer], loop: Mapping[str, Any] | None = None) -> Iterator[Engine]:
         """Sets the model up under the strategy as `self.engine`, and releases it after the block."""
         too_big_to_gather = is_on_meta(self.module) or is_sharded(self.module)
         finite.note_infinities(self.module)
-        self.engine = self.rank.setup(self.module, optimizers, loop or {})
+        self.rank.choose_layout(self.module, optimizers, loop or {}, self.find_batching())
+        self.follow_layout()
+        self.engine = self.rank.build_engine(self.module, optimizers, loop or {})
         self._engine_is_running = True
         try:
             with compiled_steps(self.call.compiled, self.engine):

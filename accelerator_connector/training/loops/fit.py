@@ -132,7 +132,7 @@ class FitLoop:
         if not checkpoint:
             self._run_sanity_check()
         self._data.read_limits()
-        self._resume_point.align_skipped_rounds(self._data.rounds, self._settings.accumulate_grad_batches)
+        self._resume_point.align_skipped_rounds(self._data.original_rounds, self._data.original_accumulation)
         if resumed_state:
             randomness.restore(resumed_state, rank.device)
         if is_late:
@@ -232,7 +232,7 @@ class FitLoop:
         window, micro_batch = self._settings.accumulate_grad_batches, None
         with closing(data.loader.epoch(state.current_epoch, window=window, limit=data.batch_limit)) as micro_batches:
             for micro_batch in self._timing.rounds(micro_batches):
-                if micro_batch.index < resume_point.rounds_to_skip:
+                if resume_point.rounds_to_skip and data.as_original(micro_batch.index) < resume_point.rounds_to_skip:
                     continue
                 resume_point.rounds_to_skip = 0
                 self._run_round(micro_batch)
@@ -272,9 +272,9 @@ class FitLoop:
         state.step_before_round = state.global_step
         output = self._training_step.run(batch, micro_batch, opens_window)
         if micro_batch.closes_window:
-            interval = self._data.validation_interval
-            resume_point.validation_is_due = self._completes_interval(interval, index + 1) if interval else False
-            resume_point.in_window, resume_point.rounds_done = False, index + 1
+            interval, done = self._data.validation_interval, self._data.as_original(index + 1)
+            resume_point.validation_is_due = self._completes_interval(interval, done) if interval else False
+            resume_point.in_window, resume_point.rounds_done = False, done
         if end_hooks := hooks["on_train_batch_end"]:
             for monitor in self._monitors:
                 monitor.before_batch_end(context)

@@ -2,17 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import ConfigurationError
+from ...selection.speed.layouts import Batching
+from ...sizing.check import chosen_batch_size
+from ...strategies.common.checks import is_sharded
 from .. import randomness
+from ..data.batches import count_samples
 from ..data.loader import DistributedLoader
+from ..data.rebatching import Rebatching
 from ..module import defined_by_user
 from ..settings import accumulation_for, batches_for
 from .context import LoopContext
 from .evaluation import STAGES, EvaluationLoop, limited_rounds
+from .hooks import BATCH_EVENTS
 
 TRAIN, VALIDATION = "train_dataloader", "val_dataloader"
+
+
+class _OriginalLoader(NamedTuple):
+    """A training loader's batch size, the data shards that read it, and the rounds that it gives them."""
+
+    batch_size: int | None
+    shards: int
+    rounds: int | None
 
 
 class FitData:
@@ -27,15 +41,22 @@ class FitData:
         self._is_on_demand = context.follows_lightnings_order
         if self._is_on_demand:
             context.require_loader = self.require
+        context.find_batching, context.follow_layout = self._find_batching, self._follow_layout
         self._loader: DistributedLoader | None = None
+        #: The training loader as the user set it up, and what `auto` has made of that, if anything.
+        self._original = _OriginalLoader(None, 1, None)
+        self._rebatching: Rebatching | None = None
         self._validation: EvaluationLoop | None = None
         #: There is no validation only because `limit_val_batches` was 0.
         self._is_switched_off = False
         #: A checkpoint's state for the loaders that are still to be made.
         self._saved: dict[str, Any] = {}
-        self.batch_limit: int | None = None
         #: The rounds in an epoch, or None for a loader with no length.
         self.rounds: int | None = None
+        # The user's settings and checkpoints count the original rounds, whatever `auto` chose. So do the next four.
+        self.batch_limit: int | None = None
+        self.original_rounds: int | None = None
+        self.original_accumulation = 1
         #: The rounds between two validations, or None to validate at the end of an epoch.
         self.validation_interval: int | None = None
 
@@ -72,9 +93,38 @@ class FitData:
     def _make_training(self) -> None:
         context = self._context
         self._state.train_dataloader = context.required_loader(TRAIN)
-        self._loader = context.distribute(self._state.train_dataloader)
-        self._loader.stop_with(context.rank.job.has_stop_signal)
-        self._read_training_limits(self._loader)
+        loader = self._loader = self._distribute_training(self._state.train_dataloader)
+        loader.stop_with(context.rank.job.has_stop_signal)
+        self._original = self._as_set_up(loader)
+        self._read_training_limits(loader)
+        self._state.can_rebatch = loader.can_rebatch
+        if loader.batch_size:
+            settings = self._settings
+            self._state.batching = Batching(loader.batch_size, self.original_accumulation, settings.global_batch_size)
+
+    def _distribute_training(self, given: Any) -> DistributedLoader:
+        loader, rank, forced = self._context.distribute(given), self._context.rank, self._state.forced_layout
+        if forced and forced.batch_size != loader.batch_size:
+            if not loader.can_rebatch:
+                problem = f"The training {type(given).__name__} cannot be read in batches of {forced.batch_size}."
+                raise ConfigurationError(problem, "Give it that batch size in the script.")
+            samples = forced.batch_size * rank.shard[1]
+            loader.redistribute(rank.shard, rank.groups, Rebatching(forced.batch_size, samples, samples))
+        return loader
+
+    def _as_set_up(self, loader: DistributedLoader) -> _OriginalLoader:
+        """A model that an earlier fit left split keeps that fit's degrees, although the user never gave them."""
+        rank = self._context.rank
+        shards = rank.shard[1] * rank.plan.degrees.ranks // rank.plan.outcomes.degrees.ranks
+        if shards != rank.shard[1]:
+            if not (loader.can_rebatch and self._settings.global_batch_size):
+                problem = (
+                    f"An earlier fit left the model split by {rank.plan.degrees}, and so would change this one's steps."
+                )
+                fix = "Give this fit a plain DataLoader and a global_batch_size, or give the Trainer those degrees."
+                raise ConfigurationError(problem, fix)
+            loader.redistribute((0, shards), None, None)  # only to count its rounds
+        return _OriginalLoader(loader.batch_size, shards, loader.rounds)
 
     def _make_validation(self) -> None:
         context, has_step = self._context, defined_by_user(self._context.module, "validation_step")
@@ -96,6 +146,51 @@ class FitData:
         if self._validation is not None:
             for loader, saved in zip(self._validation.loaders, self._saved.pop(VALIDATION, ()), strict=False):
                 loader.restore(saved, afresh=True)
+
+    # Following the layout that `auto` chooses, which is after they are made, and before they are read or restored.
+
+    def _find_batching(self) -> Batching | None:
+        context, state, settings, plan = self._context, self._state, self._settings, self._context.rank.plan
+        if (example := getattr(context.module, "example_batch", None)) is None:
+            return state.batching
+        if state.batching is None:  # The loader has no batch size, or its hook is still to come.
+            state.batching = Batching(count_samples(example), settings.accumulate_grad_batches)
+        is_fixed = "strategy" in plan.given or is_sharded(context.module) or state.forced_layout is not None
+        decides = context.rank.is_global_zero and plan.machine.device_name and not is_fixed
+        if decides and settings.global_batch_size:
+            from .layout_conditions import with_freedoms  # It is slow to import.
+
+            validation = self._validation.loaders if self._validation else []
+            state.batching = with_freedoms(state.batching, context, self.loader, validation)
+        return state.batching
+
+    def _follow_layout(self) -> None:
+        context, rank, loader = self._context, self._context.rank, self._loader
+        chosen_size, (original_size, original_shards, _) = chosen_batch_size(rank.plan), self._original
+        if not (loader and original_size and (chosen_size or rank.shard[1] != original_shards)):
+            return
+        batch_size = chosen_size or original_size
+        self._rebatching = Rebatching(batch_size, batch_size * rank.shard[1], original_size * original_shards)
+        loader.redistribute(rank.shard, rank.groups, self._rebatching)
+        if rank.shard[1] != original_shards:
+            context.count_data_shards()
+            for one in self._validation.loaders if self._validation else ():
+                one.redistribute(rank.shard, rank.groups, None)
+        context.hooks.listeners.append(self._refuse_late_batch_hooks)
+        self.read_limits()
+
+    def _refuse_late_batch_hooks(self, added: list[Any]) -> None:
+        if hook := self._context.hooks.users_own(BATCH_EVENTS):
+            problem = f"{hook} was added after strategy='auto' had changed the batches, for each of which it would run."
+            raise ConfigurationError(problem, "Give the callback to the Trainer, or add it in the setup hook.")
+
+    def as_original(self, rounds: int) -> int:
+        """The original rounds that hold the samples of an epoch's first `rounds`, which end a step or the epoch."""
+        if self._rebatching is None:
+            return rounds
+        if rounds == self.rounds and self.original_rounds is not None:
+            return self.original_rounds
+        return rounds * self._rebatching.round_samples // self._rebatching.original_round_samples
 
     # Using them.
 
@@ -127,7 +222,7 @@ class FitData:
             return self._loader.batch_size
         device = self._context.rank.device
         random_state = randomness.capture(device)
-        loader = self._context.distribute(self._context.required_loader(TRAIN))
+        loader = self._distribute_training(self._context.required_loader(TRAIN))
         randomness.restore(random_state, device)
         return loader.batch_size
 
@@ -140,19 +235,26 @@ class FitData:
         if self._validation is not None:
             self._validation.read_limits()
         interval = self._settings.val_check_interval if self.validation else 1.0
-        self.validation_interval = batches_for("val_check_interval", interval, self.rounds)
-        if refusal := self.interval_refusal(self.rounds):
+        self.validation_interval = batches_for("val_check_interval", interval, self.original_rounds)
+        if refusal := self.interval_refusal(self.original_rounds):
             raise refusal
 
     def _read_training_limits(self, loader: DistributedLoader) -> None:
-        settings, state = self._settings, self._state
-        self.batch_limit = batches_for("limit_train_batches", settings.limit_train_batches, loader.rounds)
-        self.rounds = limited_rounds(loader, self.batch_limit)
+        settings, state, rebatching = self._settings, self._state, self._rebatching
+        batch_size, shards, rounds = self._original
+        limit = self.batch_limit = batches_for("limit_train_batches", settings.limit_train_batches, rounds)
+        self.original_rounds = min((count for count in (rounds, limit) if count is not None), default=None)
+        self.rounds = limited_rounds(loader, rebatching.rounds_for(limit) if rebatching and limit else limit)
         state.num_training_batches = math.inf if self.rounds is None else self.rounds
-        if settings.global_batch_size is not None:  # An assignment would count as the user's own request.
-            vars(settings)["accumulate_grad_batches"] = accumulation_for(
-                settings.global_batch_size, loader.batch_size, self._context.rank.shard[1], state.requested_accumulation
-            )
+        accumulation, forced = settings.accumulate_grad_batches, state.forced_layout
+        if settings.global_batch_size is not None:
+            requested = None if forced else state.requested_accumulation
+            accumulation = accumulation_for(settings.global_batch_size, batch_size, shards, requested)
+        elif forced:
+            accumulation = forced.accumulation
+        self.original_accumulation = accumulation
+        # An assignment would count as the user's own request.
+        vars(settings)["accumulate_grad_batches"] = rebatching.rounds_for(accumulation) if rebatching else accumulation
 
     def interval_refusal(self, rounds: int | None) -> ConfigurationError | None:
         """The error for a `val_check_interval` that an epoch of `rounds` never reaches."""

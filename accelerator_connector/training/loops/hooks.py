@@ -1,7 +1,7 @@
 """Finds and runs the hooks of a model, a data module and callbacks. One that would not run is refused by name."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,9 @@ EVENTS: dict[str, tuple[str, ...]] = {
     "on_load_checkpoint": ("checkpoint",),
     "on_exception": ("exception",),
 }
+#: These run for each micro-batch of training.
+BATCH_EVENTS = ("on_train_batch_start", "on_before_backward", "on_after_backward", "on_train_batch_end")
+_PACKAGE = __name__.partition(".")[0]
 _DATA_MODULE_EVENTS = ("setup", "teardown", "on_exception")
 _WITH_LOADER_INDEX = {f"on_{stage}_batch_{edge}" for stage in _EVALUATIONS for edge in ("start", "end")}
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -111,6 +114,15 @@ class Hooks:
     def of_callbacks(self, callbacks: Sequence[Any], event: str) -> list[Hook]:
         owners = [one for one in callbacks if defined_by_user(one, event)]
         return [partial(getattr(one, event), self.trainer, self.module) for one in owners]
+
+    def users_own(self, events: Iterable[str]) -> str | None:
+        """The name of a hook for one of `events` that is not this library's."""
+        for event in events:
+            for hook in self.by_event[event]:
+                function = getattr(hook, "func", hook)
+                if str(getattr(function, "__module__", "")).partition(".")[0] != _PACKAGE:
+                    return str(getattr(function, "__qualname__", event))
+        return None
 
     def follow_callbacks(self) -> None:
         """Takes up a change to the list. A callback that is added after `setup` gets that hook at once."""

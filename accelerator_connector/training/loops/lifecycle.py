@@ -13,7 +13,6 @@ from ...errors import ConfigurationError
 from ...strategies.common.batch_part import current_part
 from ..callbacks.foreign import choose_folder
 from ..loggers import FolderLogger
-from ..metrics.metric_objects import synced_by
 from ..module import attach_trainer, configure_model, defined_by_user, inject_methods, lend_methods
 from ..session import keeps_gradients
 from ..settings import listed, non_negative, one_of
@@ -48,7 +47,7 @@ def prepared(context: LoopContext) -> Iterator[None]:
         _describe_to_loggers(context)
         attach_trainer(hooks.trainer, module)  # again, for the layers that were just built
         cleanup.enter_context(with_methods())
-        cleanup.enter_context(synced_by(rank.shards, module))
+        context.count_data_shards()
         try:
             yield
         except (Exception, KeyboardInterrupt) as failure:

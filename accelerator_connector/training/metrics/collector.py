@@ -44,10 +44,10 @@ class EpochLog:
 class MetricCollector:
     """A model's `log` and `log_dict`, and the reduction of their values over batches and ranks."""
 
-    def __init__(self, module: nn.Module, collectives: Collectives, shard_of: Sequence[int] | None = None) -> None:
-        """`shard_of` is each rank's data shard, if several ranks log the same values."""
-        self._module = module
-        self._collectives, self._shard_of = collectives, shard_of
+    def __init__(self, module: nn.Module, collectives: Collectives) -> None:
+        self._module, self._collectives = module, collectives
+        #: Each rank's data shard, if several ranks log the same values.
+        self.shard_of: Sequence[int] | None = None
         self._epoch_log = EpochLog(closed=True)
         #: The samples in the running batch: 0 in a filler, None between batches.
         self.samples: int | None = None
@@ -201,7 +201,7 @@ class MetricCollector:
 
     def _reduced(self, meters: dict[str, Meter]) -> dict[str, float]:
         own = pack(subtotals_of(meters), {name: meter.step for name, meter in meters.items()})
-        return self._record(_final_values(self._from_all_ranks(own), self._shard_of))
+        return self._record(_final_values(self._from_all_ranks(own), self.shard_of))
 
     def take_step_values_later(self, use: Callable[[dict[str, float]], None]) -> None:
         """Begins `take_step_values`. The next reduction, or `finish_earlier_step`, gives its result to `use`."""
@@ -227,7 +227,7 @@ class MetricCollector:
         log = self.epoch_log
         by_rank = self._from_all_ranks((pack(self.epoch_subtotals()), log.object_paths))
         log.epoch_meters, log.hook_meters, log.object_paths = {}, {}, {}
-        values = _final_values([subtotals for subtotals, _ in by_rank], self._shard_of)
+        values = _final_values([subtotals for subtotals, _ in by_rank], self.shard_of)
         # Computing an object is a collective, so every rank computes all that any rank logged, in one order.
         for name, path in {name: path for _, paths in by_rank for name, path in paths.items()}.items():
             metric = self._module.get_submodule(path)

@@ -46,7 +46,13 @@ def run_call(context: LoopContext) -> tuple[list[Any], FinishedCall]:
         _check_folders(context)
     result, entries = [], None
     saved = set(checkpoint.tree.get("model", ())) if checkpoint else ()
-    with context.rank.explaining_out_of_memory(), prepared(context), skipping(call.module, saved):
+    rank = context.rank
+    with (
+        rank.explaining_out_of_memory(),
+        rank.explaining_chosen_degrees(),
+        prepared(context),
+        skipping(call.module, saved),
+    ):
         if checkpoint:  # before the loaders are made, which may depend on it
             _take_left_out(context, checkpoint)
             _load_user_entries(context.hooks, checkpoint.tree, resumes=data is not None)

@@ -17,6 +17,7 @@ from ...errors import ConfigurationError
 from ...launchers.process.output import output_guard
 from ...launchers.start import caller_is_rank, run_once
 from ...selection.machine import Machine
+from ...strategies.common.checks import is_sharded
 from .. import settings as check
 from ..callbacks.foreign import monitors_among
 from ..checkpoints import finite, paths
@@ -259,6 +260,8 @@ class Trainer(TrainerAttributes):
     def _run(self, call: TrainerCall) -> list[Any]:
         call = arguments.checked_call(call, last_datamodule=self.datamodule)
         module: Any = call.module
+        if (call.stage == "fit" or module is not self.lightning_module) and not is_sharded(module):
+            self._session.connector.forget_layout()
         self._session.connector.prepare_launch()
         self._session.connector.check_degrees(module, is_complete=not defined_by_user(module, "configure_model"))
         self.lightning_module, self.datamodule = module, call.datamodule

@@ -132,7 +132,7 @@ class FitLoop:
         if not checkpoint:
             self._run_sanity_check()
         self._data.read_limits()
-        self._resume_point.align_skipped_rounds(self._data.original_rounds, self._data.original_accumulation)
+        self._resume_point.align_skipped_rounds(self._data.original_rounds, self._settings.accumulate_grad_batches)
         if resumed_state:
             randomness.restore(resumed_state, rank.device)
         if is_late:
@@ -229,7 +229,7 @@ class FitLoop:
         self._place = context.hooks.with_transfer_hooks(context.engine.place, context.rank.device)
         self._training_step.begin_epoch(data.loader.may_lose_samples or context.hooks.has_transfer_hooks)
         data.loader.fillers = self._training_step.runs_fillers
-        window, micro_batch = self._settings.accumulate_grad_batches, None
+        window, micro_batch = data.accumulation, None
         with closing(data.loader.epoch(state.current_epoch, window=window, limit=data.batch_limit)) as micro_batches:
             for micro_batch in self._timing.rounds(micro_batches):
                 if resume_point.rounds_to_skip and data.as_original(micro_batch.index) < resume_point.rounds_to_skip:
@@ -255,7 +255,8 @@ class FitLoop:
         context, resume_point, index = self._context, self._resume_point, micro_batch.index
         state, metrics, hooks = self._state, context.metrics, context.hooks.by_event
         opens_window = not resume_point.in_window
-        resume_point.in_window, state.round = True, index
+        done = self._data.as_original(index + 1)
+        resume_point.in_window, state.round = True, done - 1
         if self._settings.callbacks != context.hooks.callbacks:
             context.hooks.follow_callbacks()
         if opens_window:
@@ -272,7 +273,7 @@ class FitLoop:
         state.step_before_round = state.global_step
         output = self._training_step.run(batch, micro_batch, opens_window)
         if micro_batch.closes_window:
-            interval, done = self._data.validation_interval, self._data.as_original(index + 1)
+            interval = self._data.validation_interval
             resume_point.validation_is_due = self._completes_interval(interval, done) if interval else False
             resume_point.in_window, resume_point.rounds_done = False, done
         if end_hooks := hooks["on_train_batch_end"]:

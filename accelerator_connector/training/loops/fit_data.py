@@ -53,10 +53,9 @@ class FitData:
         self._saved: dict[str, Any] = {}
         #: The rounds in an epoch, or None for a loader with no length.
         self.rounds: int | None = None
-        # The user's settings and checkpoints count the original rounds, whatever `auto` chose. So do the next four.
+        # The Trainer's attributes and checkpoints count the original rounds, whatever `auto` chose. So do these three.
         self.batch_limit: int | None = None
         self.original_rounds: int | None = None
-        self.original_accumulation = 1
         #: The rounds between two validations, or None to validate at the end of an epoch.
         self.validation_interval: int | None = None
 
@@ -100,7 +99,9 @@ class FitData:
         self._state.can_rebatch = loader.can_rebatch
         if loader.batch_size:
             settings = self._settings
-            self._state.batching = Batching(loader.batch_size, self.original_accumulation, settings.global_batch_size)
+            self._state.batching = Batching(
+                loader.batch_size, settings.accumulate_grad_batches, settings.global_batch_size
+            )
 
     def _distribute_training(self, given: Any) -> DistributedLoader:
         loader, rank, forced = self._context.distribute(given), self._context.rank, self._state.forced_layout
@@ -184,8 +185,14 @@ class FitData:
             problem = f"{hook} was added after strategy='auto' had changed the batches, for each of which it would run."
             raise ConfigurationError(problem, "Give the callback to the Trainer, or add it in the setup hook.")
 
+    @property
+    def accumulation(self) -> int:
+        """The rounds that a step really has."""
+        original = self._settings.accumulate_grad_batches
+        return self._rebatching.rounds_for(original) if self._rebatching else original
+
     def as_original(self, rounds: int) -> int:
-        """The original rounds that hold the samples of an epoch's first `rounds`, which end a step or the epoch."""
+        """The original rounds that are complete after an epoch's first `rounds`."""
         if self._rebatching is None:
             return rounds
         if rounds == self.rounds and self.original_rounds is not None:
@@ -245,16 +252,14 @@ class FitData:
         limit = self.batch_limit = batches_for("limit_train_batches", settings.limit_train_batches, rounds)
         self.original_rounds = min((count for count in (rounds, limit) if count is not None), default=None)
         self.rounds = limited_rounds(loader, rebatching.rounds_for(limit) if rebatching and limit else limit)
-        state.num_training_batches = math.inf if self.rounds is None else self.rounds
+        state.num_training_batches = math.inf if self.original_rounds is None else self.original_rounds
         accumulation, forced = settings.accumulate_grad_batches, state.forced_layout
         if settings.global_batch_size is not None:
             requested = None if forced else state.requested_accumulation
             accumulation = accumulation_for(settings.global_batch_size, batch_size, shards, requested)
         elif forced:
             accumulation = forced.accumulation
-        self.original_accumulation = accumulation
-        # An assignment would count as the user's own request.
-        vars(settings)["accumulate_grad_batches"] = rebatching.rounds_for(accumulation) if rebatching else accumulation
+        vars(settings)["accumulate_grad_batches"] = accumulation  # An assignment would count as the user's own request.
 
     def interval_refusal(self, rounds: int | None) -> ConfigurationError | None:
         """The error for a `val_check_interval` that an epoch of `rounds` never reaches."""

@@ -15,6 +15,7 @@ from accelerator_connector.selection.catalog import STRATEGIES
 from accelerator_connector.selection.degrees import Degrees
 from accelerator_connector.selection.speed import choice
 from accelerator_connector.selection.speed.layouts import Layout
+from accelerator_connector.sizing.check import chosen_batch_size
 from accelerator_connector.training.callbacks import Callback, ModelCheckpoint
 from tests.helpers import Regression, assert_same_weights, dataset, loader, quiet_trainer, train_plainly
 from tests.processes import python
@@ -41,6 +42,20 @@ def regression(kind=Regression, **options):
     return with_example(kind(**options), next(iter(loader(3))))
 
 
+def real_batch_sizes(layer):
+    """A list that fills as `layer` trains."""
+    sizes, forward = [], layer.forward
+
+    def noting(*args, **kwargs):
+        inputs = [*args, *kwargs.values()][0]
+        if torch.is_grad_enabled() and type(inputs) is torch.Tensor:
+            sizes.append(len(inputs))
+        return forward(*args, **kwargs)
+
+    layer.forward = noting
+    return sizes
+
+
 # One process.
 
 
@@ -49,9 +64,12 @@ def test_auto_takes_larger_batches_and_leaves_the_loader_alone(capsys):
         return loader(size, samples=29, shuffle=True, generator=torch.Generator().manual_seed(3))
 
     model, trainer, given = regression(), auto_trainer(max_epochs=2), shuffled(2)
+    sizes = real_batch_sizes(model.layers)
     trainer.fit(model, given)
-    assert (trainer.plan.memory.layout.batch_size, trainer.accumulate_grad_batches) == (8, 1)
-    assert (trainer.num_training_batches, trainer.estimated_stepping_batches, trainer.global_step) == (4, 8, 8)
+    assert sizes == [8, 8, 8, 5] * 2
+    # A schedule may compute with these at any time.
+    assert (trainer.num_training_batches, trainer.accumulate_grad_batches, trainer.is_last_batch) == (15, 4, True)
+    assert trainer.estimated_stepping_batches == trainer.global_step == 8
     assert (given.batch_size, len(given)) == (2, 15)
     assert "batch_size=8" in capsys.readouterr().err
     assert_same_weights(model, train_plainly(Regression(), shuffled(8), epochs=2))
@@ -85,7 +103,7 @@ def test_settings_still_count_the_users_batches(settings):
         model, trainer = regression(NotesValidations), auto_trainer(strategy=strategy, max_epochs=3, **settings)
         model.steps = []
         trainer.fit(model, loader(2, samples=29), loader())
-        assert trainer.accumulate_grad_batches == (1 if strategy == "auto" else 4)
+        assert chosen_batch_size(trainer.plan) == (8 if strategy == "auto" else None)
         models.append(model)
     assert models[0].steps == models[1].steps != []
     assert_same_weights(*models)
@@ -218,8 +236,19 @@ def test_what_could_change_the_result_is_only_advised(name, capsys):
     batching = trainer._state.batching
     assert (batching.varies_degrees, batching.varies_batch) == (varies_degrees, varies_batch)
     assert words in batching.reason
-    assert trainer.accumulate_grad_batches == (1 if varies_batch else trainer.global_batch_size // 2)
+    assert chosen_batch_size(trainer.plan) == (8 if varies_batch else None)
     assert varies_batch or name == "manual" or words in capsys.readouterr().err
+
+
+def test_a_lightning_module_is_read_in_other_batches_too():
+    lightning = pytest.importorskip("lightning")
+    methods = {name: getattr(Regression, name) for name in ("forward", "loss", "training_step", "configure_optimizers")}
+    model = type("Module", (lightning.LightningModule,), {**methods, "train_dataloader": lambda self: loader(2)})()
+    model.layers, model.example_batch = Regression().layers, next(iter(loader()))
+    sizes = real_batch_sizes(model.layers)
+    auto_trainer().fit(model)
+    assert sizes == [8, 8, 8]
+    assert_same_weights(model, train_plainly(Regression(), loader(8)))
 
 
 def test_a_batch_hook_that_comes_after_the_choice_is_refused():
@@ -288,11 +317,12 @@ def runs(family, degrees, batch_size, make=Plain, drop_last=False, **options):
     def case():
         model, trainer = language_model(make), auto_trainer(max_epochs=2)
         wanted = plainly(model, 22 if drop_last else 23, epochs=2)
+        sizes = real_batch_sizes(model.net)
         with choosing(family, degrees, batch_size, **options):
             trainer.fit(model, shuffled(1, drop_last=drop_last), DataLoader(ROWS, 2))
         plan = trainer.plan
         assert (plan.family, plan.options, plan.degrees) == (family, options, degrees)
-        assert trainer.accumulate_grad_batches * batch_size * plan.mesh.data_shards == 8
+        assert sizes[0] == batch_size
         assert_same_weights(model, wanted)
         logged = {"samples": 23, "seen": sum(row["labels"][0].item() for row in ROWS)}
         assert {name: trainer.callback_metrics[name].item() for name in logged} == logged
@@ -350,9 +380,8 @@ def a_model_that_stays_split_keeps_its_degrees_and_its_steps():
 
 
 def a_refusal_under_degrees_says_who_chose_them():
-    model = language_model()
-    model.net.tp_plan = {"blocks.*.mlp.0": PLAIN_PLAN["blocks.*.mlp.0"], "blocks.*.mlp.2": PLAIN_PLAN["blocks.*.mlp.2"]}
-    model.validation_step = lambda batch: model.net.blocks[0].mlp[0].weight.mul_(2)
+    model = language_model(llama)
+    model.validation_step = lambda batch: model.net(**batch, output_attentions=True)
     with choosing("ddp", Degrees(tensor=2), 8), pytest.raises(ConfigurationError, match="auto chose tensor_parallel=2"):
         auto_trainer(max_steps=1).fit(model, shuffled(1), DataLoader(ROWS, 2))
 
@@ -361,7 +390,7 @@ def data_that_shards_itself_stays_as_it_is():
     model, trainer = language_model(), auto_trainer(use_distributed_sampler=False)
     with choosing("ddp", Degrees(tensor=2), 8):
         trainer.fit(model, DataLoader(ROWS[trainer.global_rank :: 2], 1))
-    assert (trainer.plan.degrees, trainer.accumulate_grad_batches) == (Degrees(), 4)
+    assert (trainer.plan.degrees, chosen_batch_size(trainer.plan)) == (Degrees(), None)
 
 
 FSDP = "ddp_fully_sharded"
@@ -405,4 +434,4 @@ if __name__ == "__main__":
     print(trainer.plan.launcher, trainer.plan.degrees, trainer.num_training_batches)
 """)
     result = python(script, timeout=240)
-    assert result.stdout == "spawn tensor_parallel=2 3\n"
+    assert result.stdout == "spawn tensor_parallel=2 12\n"

@@ -117,7 +117,8 @@ def test_a_stop_signal_reaches_a_script_that_has_no_trainer(start):
 def test_a_script_can_use_multiprocessing(start):
     Path("script.py").write_text(
         "import multiprocessing\n"
-        "def square(x): return x * x\n"
+        "class Square(int): pass\n"
+        "def square(x): return Square(x * x)\n"
         "if __name__ == '__main__':\n"
         "    for method in ('fork', 'spawn'):\n"
         "        with multiprocessing.get_context(method).Pool(1) as pool: print(pool.map(square, [2, 3]))\n"
@@ -150,10 +151,18 @@ def test_the_launchers_flags_reach_the_scripts_trainer(start):
     assert (job.wait(), job.output) == (0, "2 external bf16-mixed\n")
 
 
-@pytest.mark.parametrize(("flags", "first_line"), [(["--no-preload"], ""), ([], "os.environ['OMP_NUM_THREADS'] = '1'")])
-def test_preloading_is_off_by_the_switch_and_for_a_script_that_sets_torchs_variables(flags, first_line, start):
+@pytest.mark.parametrize(
+    ("flags", "variables", "first_line"),
+    [
+        (["--no-preload"], {}, ""),
+        ([], {"ACCELERATOR_CONNECTOR_NO_PRELOAD": " True"}, ""),
+        ([], {}, "os.environ['OMP_NUM_THREADS'] = '1'"),
+        ([], {}, "if not sys.argv: import isaacgym"),
+    ],
+)
+def test_preloading_is_off_by_a_switch_and_for_a_script_that_prepares_for_torch(flags, variables, first_line, start):
     Path("script.py").write_text(f"import os, sys\n{first_line}\nprint('torch' in sys.modules)")
-    job = start(run_words("--devices=1", *flags, "script.py"))
+    job = start(run_words("--devices=1", *flags, "script.py"), **variables)
     assert (job.wait(), job.output) == (0, "False\n")
 
 

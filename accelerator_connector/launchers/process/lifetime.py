@@ -19,7 +19,7 @@ import psutil
 STACK_SIGNAL = signal.SIGURG
 
 _PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
@@ -40,10 +40,26 @@ def tied_to_this_thread(command: list[str]) -> list[str]:
     return [sys.executable, "-I", "-S", "-c", code, *command]
 
 
-def adopt_orphans() -> None:
+def adopt_orphans(adopts: bool = True) -> None:
     """On Linux, keeps the children of a killed rank among this process's descendants, where they can be found."""
     if _prctl:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _prctl(_PR_SET_CHILD_SUBREAPER, int(adopts), 0, 0, 0)
+
+
+def adopts_orphans() -> bool | None:
+    """None where no process can: outside Linux, and under some emulators."""
+    adopts = ctypes.c_int()
+    return bool(adopts) if _prctl and _prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts), 0, 0, 0) == 0 else None
+
+
+@contextlib.contextmanager
+def adopting_orphans() -> Iterator[None]:
+    before = bool(adopts_orphans())
+    adopt_orphans()
+    try:
+        yield
+    finally:
+        adopt_orphans(before)
 
 
 def exit_with_parent(parent: int, only_if_loader_worker: bool = False) -> None:

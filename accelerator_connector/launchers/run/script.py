@@ -7,6 +7,8 @@ import pkgutil
 import re
 import signal
 import sys
+import tempfile
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -17,21 +19,25 @@ from ..process import hydra
 from ..supervisor.rank_process import report_error, reseed
 from .independent import reporting_independent_ranks
 
-# Finds a script that sets a variable which torch reads as it loads, so torch must not be preloaded for it.
+#: Libraries that must be imported before torch.
+BEFORE_TORCH = ("comet_ml", "isaacgym")
+# Finds a script that imports one of those, or sets a variable which torch reads as it loads.
 _SETS_UP_TORCH = re.compile(
     rb"""(environ\[|setdefault\(|putenv\(|update\(\{?)\s*["']?"""
     rb"""(OMP_|KMP_|MKL_|OPENBLAS_|TORCH_LOGS|TORCH_CPP_|TORCHDYNAMO_|TORCHINDUCTOR_|PYTORCH_\w*ALLOC_CONF"""
-    rb"""|FSSPEC_)"""
+    rb"""|FSSPEC_)|\b(import|from)\s+(%b)\b""" % "|".join(BEFORE_TORCH).encode()
 )
 
 
 @dataclass(frozen=True)
 class UserScript:
-    """The script or module that the `run` command was given, with its arguments."""
+    """The script or module that `run` or `python` was given, with its arguments."""
 
     target: str
     arguments: tuple[str, ...]
     is_module: bool
+    #: The interpreter's, such as -u.
+    options: tuple[str, ...] = ()
 
     def must_import_torch_itself(self) -> bool:
         """Judged by its text, where that can be found without running anything. Refuses a script that is not there."""
@@ -47,10 +53,16 @@ class UserScript:
         return _SETS_UP_TORCH.search(source) is not None
 
     def __call__(self, _local_rank: int) -> None:
-        reseed()
         hydra.name_folder_by_launchers_start()
+        sys.orig_argv = [sys.executable, *(["-m"] if self.is_module else []), self.target, *self.arguments]
+        self.run_as_main(reporting_independent_ranks())
+
+    def run_as_main(self, around: AbstractContextManager[None] | None = None) -> None:
+        """In a process that has done nothing but import. `around` surrounds the script, and sees its exception."""
+        reseed()
+        tempfile.tempdir = None  # An import has chosen it, and the script may yet set TMPDIR.
         try:
-            with reporting_independent_ranks():
+            with around or nullcontext():
                 self._run()
         except SystemExit:
             raise
@@ -63,15 +75,16 @@ class UserScript:
 
     def _run(self) -> None:
         main = sys.modules["__main__"] = ModuleType("__main__")
+        if "__mp_main__" in sys.modules:  # The name under which a spawned worker pickles the script's classes.
+            sys.modules["__mp_main__"] = main
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
-        sys.orig_argv = [sys.executable, *(["-m"] if self.is_module else []), self.target, *self.arguments]
         path = os.path.join(os.getcwd(), self.target)
         if self.is_module:
             _put_first_on_path(os.getcwd())
             run_module_as_main(self.target)
         elif pkgutil.get_importer(path):  # A folder or a zip file.
-            _put_first_on_path(path)
+            _put_first_on_path(path, even_if_safe=True)
             run_module_as_main("__main__", alter_argv=False)
         else:
             _put_first_on_path(os.path.dirname(os.path.realpath(path)))
@@ -80,7 +93,9 @@ class UserScript:
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
-def _put_first_on_path(folder: str) -> None:
-    """Puts `folder` in place of the launcher's own folder."""
+def _put_first_on_path(folder: str, even_if_safe: bool = False) -> None:
+    """Puts `folder` in place of the launcher's own folder, which -P and -I leave out."""
     if not (getattr(sys.flags, "safe_path", False) or sys.flags.isolated):
         sys.path[0] = folder
+    elif even_if_safe:
+        sys.path.insert(0, folder)

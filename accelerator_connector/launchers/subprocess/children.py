@@ -11,19 +11,20 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import IO
+from typing import IO, Any
 
 import psutil
 
 from ..._compat.cpython import LateExitHandler
 from ...errors import RankError
 from ...selection.plan import Plan
-from ..process.lifetime import kill_trees, shell_status, show_stack_of, tied_to_this_thread
+from ..process.lifetime import adopting_orphans, kill_trees, shell_status, show_stack_of, tied_to_this_thread
 from ..process.output import NOTICE_PREFIX
 from ..process.variables import started_rank_variables, thread_variables
 from ..watchdog.failures import Failure, describe_exit, name_ranks
 from ..watchdog.stall_timer import StallTimer
-from .command import command_words, starting_folder
+from .command import starting_folder
+from .forking import AdoptedProcess, ForkRequest
 
 #: Seconds that a failed child gets to finish its own exit.
 _EXIT_SECONDS = 2.0
@@ -34,8 +35,10 @@ _START_SECONDS = 30.0
 class ChildRanks:
     """The processes that the parent started for its node's other ranks."""
 
-    def __init__(self, plan: Plan, journal: int) -> None:
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+    def __init__(self, plan: Plan, journal: int, command: list[str], request: ForkRequest | None) -> None:
+        """With a `request`, only the first is started, and it forks the others. Otherwise `command` starts each."""
+        self._processes: dict[int, subprocess.Popen[bytes] | AdoptedProcess] = {}
+        self._request = request
         #: Rank -> where the child pickles the `Failure` that ended its script, or None for a normal end.
         self._ending_files: dict[int, IO[bytes]] = {}
         self._started = time.monotonic()
@@ -45,30 +48,51 @@ class ChildRanks:
         self.plan = plan
         self.local_world_size = plan.local_world_size or 1
         started: Future[None] = Future()
-        arguments = (plan, thread_variables(plan), journal, started)
+        threads = thread_variables(plan)
+        children = [self._describe(local_rank, threads, journal) for local_rank in range(1, self.local_world_size)]
+        arguments = (children, journal, command, started)
         threading.Thread(target=self._start, args=arguments, name="children", daemon=True).start()
         started.result()
 
-    def _start(self, plan: Plan, threads: dict[str, str], journal: int, started: Future[None]) -> None:
+    def _describe(self, local_rank: int, threads: dict[str, str], journal: int) -> dict[str, Any]:
+        plan = self.plan.for_local_rank(local_rank)
+        file = self._ending_files[plan.global_rank] = tempfile.TemporaryFile()  # noqa: SIM115
+        inherited = {"journal": journal, "ending_file": file.fileno(), "parent": os.getpid()}
+        variables = started_rank_variables(plan, "subprocess", threads, inherited)
+        return {"rank": plan.global_rank, "ending_file": file.fileno(), "variables": variables}
+
+    def _start(self, children: list[dict[str, Any]], journal: int, command: list[str], started: Future[None]) -> None:
         """Starts them. The kernel kills the children when the thread that started them ends, so this one never does."""
+        request = self._request
         try:
-            for local_rank in range(1, self.local_world_size):
-                child = plan.for_local_rank(local_rank)
-                file = self._ending_files[child.global_rank] = tempfile.TemporaryFile()  # noqa: SIM115
-                inherited = {"journal": journal, "ending_file": file.fileno(), "parent": os.getpid()}
-                added = started_rank_variables(child, "subprocess", threads, inherited)
-                self._processes[child.global_rank] = subprocess.Popen(
-                    tied_to_this_thread(command_words()),
-                    cwd=starting_folder(),
-                    env={**os.environ, **added},
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[journal, file.fileno()],
-                )
+            if request:
+                ending_files = [child["ending_file"] for child in children]
+                self._start_interpreter(children[0], request.command, [journal, request.descriptor, *ending_files])
+            else:
+                for child in children:
+                    self._start_interpreter(child, command, [journal, child["ending_file"]])
         except Exception as error:
             started.set_exception(error)
-        else:
-            started.set_result(None)
-            threading.Event().wait()
+            return
+        started.set_result(None)
+        if request:
+            with adopting_orphans():
+                forks = request.forks(children)
+            # A new dict, since other threads go through the old one.
+            self._processes = self._processes | {
+                one["rank"]: fork for one, fork in zip(children[1:], forks, strict=False)
+            }
+            request.release(len(children))
+        threading.Event().wait()
+
+    def _start_interpreter(self, child: dict[str, Any], command: list[str], descriptors: list[int]) -> None:
+        self._processes[child["rank"]] = subprocess.Popen(
+            tied_to_this_thread(command),
+            cwd=starting_folder(),
+            env={**os.environ, **child["variables"]},
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
+        )
 
     def departures(self) -> list[Failure]:
         """How each child that is no longer running has ended."""
@@ -112,6 +136,8 @@ class ChildRanks:
             return self.first_failure
 
     def kill(self) -> None:
+        if self._request:
+            self._request.cancel()
         kill_trees(process.pid for process in self._processes.values() if process.poll() is None)
         for process in self._processes.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -141,7 +167,7 @@ class ChildRanks:
         return {rank: status for rank, process in self._processes.items() if (status := process.poll()) is not None}
 
 
-def _last_wait(processes: "dict[int, subprocess.Popen[bytes]]", expected: int) -> Callable[[], None]:
+def _last_wait(processes: "dict[int, subprocess.Popen[bytes] | AdoptedProcess]", expected: int) -> Callable[[], None]:
     """Python takes about a second to exit with torch loaded. Waiting so late lets the ranks all do that at once."""
     waitpid, status_of, write, exit_now = os.waitpid, os.waitstatus_to_exitcode, os.write, os._exit
     statuses = set(range(-signal.NSIG, 256)) - {0, expected}
@@ -153,7 +179,7 @@ def _last_wait(processes: "dict[int, subprocess.Popen[bytes]]", expected: int) -
             if process.returncode is None:
                 process.returncode = status_of(waitpid(process.pid, 0)[1])
         for rank, process in processes.items():
-            if failure := failures.get(process.returncode):
+            if failure := failures.get(process.returncode or 0):
                 write(2, f"{prefix}rank {rank} {failure[0]}\n".encode())
                 exit_now(failure[1])
 

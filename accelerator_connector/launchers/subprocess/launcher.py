@@ -18,7 +18,8 @@ from ..process.state import this_process
 from ..supervisor.preload import import_without_gc
 from ..watchdog.rendezvous import host_store
 from .children import ChildRanks
-from .command import refuse_restarted_script
+from .command import command_words, refuse_restarted_script
+from .preloaded_child import request_forks
 from .shared_script import SPAWN_FIX, JournalEntry, call_site
 
 T = TypeVar("T")
@@ -95,9 +96,11 @@ def _join(plan: Plan, ranks: int) -> Job:
         import_without_gc("torch._dynamo")
         return external.join_as_child(plan)
     if script.children is None:
+        command = command_words()
+        request = request_forks(command)
         plan, listener = open_main_port(plan)
         script.store = host_store(listener, plan.timeout) if listener else None
-        script.children = ChildRanks(plan, script.journal.fileno())
+        script.children = ChildRanks(plan, script.journal.fileno(), command, request)
         import_without_gc("torch._dynamo")  # Any optimizer needs it, and the children are still starting.
     first = script.children.plan
     try:

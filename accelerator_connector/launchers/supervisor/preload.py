@@ -1,8 +1,9 @@
-"""Imports torch once, for ranks to be forked from: in the `run` command, or in a fork server for each spawn to use."""
+"""Imports torch once, for ranks to be forked from: in `run`, in a script's first child, or in spawn's fork server."""
 
 import gc
 import importlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -10,11 +11,15 @@ import threading
 from collections.abc import Callable
 
 from ..._compat.cpython import interpreter_options
+from ..._utils.values import parse_bool
+from ...environments.detection.variables import malformed, text
 from ..process import signals
 from ..process.connection import close_in_forks
 from ..process.lifetime import tied_to_this_thread
 from ..process.variables import cuda_has_started, setting
 
+#: Has a script's ranks start as new interpreters, under `run` and under `python`.
+_NO_PRELOAD = "ACCELERATOR_CONNECTOR_NO_PRELOAD"
 #: Variables that are read as the interpreter starts or as torch loads, by the start of their names.
 _READ_AT_IMPORT = (
     *("PYTHON", "LD_", "DYLD_", "LANG", "LC_", "TZ", "TMP", "MALLOC_", "COVERAGE_"),
@@ -28,6 +33,12 @@ _NEEDED_BY_EVERY_RANK = (
 )
 
 
+def preloading_is_wanted() -> bool:
+    if (is_off := parse_bool(text(os.environ, _NO_PRELOAD) or "0")) is None:
+        raise malformed(os.environ, _NO_PRELOAD, "1 or 0")
+    return not is_off
+
+
 def preload() -> bool:
     """Imports what every rank needs. Returns whether this process is now safe to fork."""
     if sys.platform != "linux":  # macOS's system libraries do not survive a fork.
@@ -36,7 +47,8 @@ def preload() -> bool:
     with setting({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
         import_without_gc(*_NEEDED_BY_EVERY_RANK)
     gc.freeze()  # No user code has run. The forks' collections, those at exit too, now skip torch's objects.
-    return not cuda_has_started()
+    # A fork would lack the threads that a debugger or a start-up hook has started.
+    return threading.active_count() == 1 and not cuda_has_started()
 
 
 def import_without_gc(*names: str) -> None:

@@ -5,18 +5,21 @@ from functools import partial
 from statistics import median
 
 from .commands import HERE, OURS, PYTHON, interleaved, output_of, result_of, seconds_of, seconds_of_peer, torchrun
+from .ratios import FEWEST_ROUNDS, Ratio
 
 SMALL, GPT = HERE / "jobs" / "small.py", HERE / "jobs" / "gpt.py"
 STRATEGIES = ("ddp", "ddp_sharded", "fsdp", "deepspeed_stage_2")
 HAND, TRAINER, RUNTIME, RUN, SCRIPT = "by hand", "our Trainer", "our Runtime", "our run", "our python train.py"
 _NAMES = {"by_hand": HAND, "trainer": TRAINER, "runtime": RUNTIME}
-_MEMORY_STEPS = 4
+_MEMORY_STEPS = 3
+#: On 8 ranks a peer's round is dear, so only the fastest goes on after these.
+_ROUNDS_OF_ALL_PEERS = 2
 
 
 @dataclass(frozen=True)
 class Target:
     side: str
-    #: The ratio is to the lowest median among these.
+    #: The ratio is to the one of these with the lowest median, round by round.
     peers: list[str]
     bound: float
     at_least: bool = False
@@ -33,7 +36,10 @@ class Measure:
         return min(target.peers, key=lambda peer: median(self.samples[peer]))
 
     def ratio(self, target):
-        return median(self.samples[target.side]) / median(self.samples[self.best_peer(target)])
+        return Ratio.of(self.samples[target.side], self.samples[self.best_peer(target)])
+
+    def verdict(self, target):
+        return self.ratio(target).verdict(target.bound, target.at_least)
 
 
 def explain(accelerator, repeats):
@@ -48,26 +54,33 @@ def explain(accelerator, repeats):
 
 
 def startup(accelerator, repeats):
-    peers = [HAND, "Lightning", "Fabric", "Accelerate"]
-    for ranks, bound in ((2, 0.6), (8, 0.25)):
+    peers, title = [HAND, "Lightning", "Fabric", "Accelerate"], "One step, launch to exit, {} ranks"
+    if _device_count(accelerator) >= 2:
+        targets = [Target(RUN, peers, 0.6), Target(SCRIPT, ["Lightning", "Fabric"], 0.85)]
+        yield Measure(title.format(2), "s", interleaved(_starts(2, accelerator), repeats), targets)
+    if _device_count(accelerator) >= 8:
+        sides = _starts(8, accelerator)
+        samples = interleaved(sides, min(repeats, _ROUNDS_OF_ALL_PEERS))
+        fastest = min(peers, key=lambda peer: median(samples[peer]))
+        finalists = {side: sides[side] for side in (fastest, RUN, SCRIPT)}
+        for side, more in interleaved(finalists, repeats - _ROUNDS_OF_ALL_PEERS).items():
+            samples[side] += more
+        yield Measure(title.format(8), "s", samples, [Target(RUN, [fastest], 0.25), Target(SCRIPT, [fastest], 0.40)])
 
-        def job(launcher, side, ranks=ranks):
-            timed = seconds_of if side == "trainer" else seconds_of_peer
-            return timed(*(launcher(ranks) if callable(launcher) else launcher), SMALL, side, ranks, accelerator)
 
-        sides = {
-            HAND: partial(job, torchrun, "by_hand"),
-            "Lightning": partial(job, PYTHON, "lightning"),
-            "Fabric": partial(job, PYTHON, "fabric"),
-            "Accelerate": partial(job, torchrun, "accelerate"),
-            RUN: partial(job, [*OURS, "run", "--devices", ranks], "trainer"),
-            SCRIPT: partial(job, PYTHON, "trainer"),
-        }
-        if ranks > _device_count(accelerator):
-            continue
-        targets = [Target(RUN, peers, bound), *[Target(SCRIPT, ["Lightning", "Fabric"], 0.85)] * (ranks == 2)]
-        rounds = repeats if ranks == 2 else min(repeats, 2)
-        yield Measure(f"One step, launch to exit, {ranks} ranks", "s", interleaved(sides, rounds), targets)
+def _starts(ranks, accelerator):
+    def job(launcher, side):
+        timed = seconds_of if side == "trainer" else seconds_of_peer
+        return timed(*(launcher(ranks) if callable(launcher) else launcher), SMALL, side, ranks, accelerator)
+
+    return {
+        HAND: partial(job, torchrun, "by_hand"),
+        "Lightning": partial(job, PYTHON, "lightning"),
+        "Fabric": partial(job, PYTHON, "fabric"),
+        "Accelerate": partial(job, torchrun, "accelerate"),
+        RUN: partial(job, [*OURS, "run", "--devices", ranks], "trainer"),
+        SCRIPT: partial(job, PYTHON, "trainer"),
+    }
 
 
 def step(accelerator, repeats):
@@ -79,13 +92,13 @@ def step(accelerator, repeats):
 
 def quick(accelerator, repeats):
     """A part of `throughput` that needs nothing but torch."""
-    return throughput(accelerator, min(repeats, 2), ["ddp", "fsdp"])
+    return throughput(accelerator, min(repeats, 4), ["ddp", "fsdp"])
 
 
 def throughput(accelerator, repeats, strategies=STRATEGIES):
     ranks = min(2, _device_count(accelerator))
     for strategy in strategies:
-        samples = _named(result_of(*torchrun(ranks), GPT, "speed", strategy, accelerator, 4 * repeats))
+        samples = _named(result_of(*torchrun(ranks), GPT, "speed", strategy, accelerator, 2 * repeats))
         yield Measure(f"GPT speed, {strategy}", "tokens/s", samples, [Target(TRAINER, [HAND], 0.98, at_least=True)])
 
 
@@ -103,7 +116,8 @@ def memory(accelerator, repeats):
             longer: partial(peak, strategy, accelerator, "trainer", 10 * _MEMORY_STEPS),
         }
         targets = [Target(TRAINER, [HAND], 1.05), Target(longer, [TRAINER], 1.02)]
-        yield Measure(f"GPT peak memory a rank, {strategy}", "MB", interleaved(sides, min(repeats, 2)), targets)
+        samples = interleaved(sides, min(repeats, FEWEST_ROUNDS))  # It hardly varies, so more would add nothing.
+        yield Measure(f"GPT peak memory a rank, {strategy}", "MB", samples, targets)
 
 
 def checkpoints(accelerator, repeats):
@@ -117,7 +131,7 @@ def checkpoints(accelerator, repeats):
     for other, bound in ((blocking, 0.35), (peer, 1.0)):
         samples = {side: found["pauses"][side] for side in (other, ours)}
         yield Measure(f"The pause to save {state}", "s", samples, [Target(ours, [other], bound)])
-    memory = {"the state": [found["megabytes"]], "our extra memory": [found["extra_megabytes"]]}
+    memory = {"the state": [found["megabytes"]] * repeats, "our extra memory": found["extra_megabytes"]}
     targets = [Target("our extra memory", ["the state"], 1.05)]
     yield Measure("Host memory of a background save, all ranks", "MB", memory, targets)
 

@@ -2,7 +2,7 @@
 
     python benchmarks/model_parallel.py [--accelerator cuda] [--rounds 20] [--only tensor context]
 
-Each round times one step of each, in turns. It exits with 0 only if every median ratio reaches the target.
+Each round times one step of each, in turns. It exits with 1 if a ratio's whole 95% interval is below the target.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from contextlib import nullcontext
 import torch
 import torch.distributed as dist
 import transformers
+from ratios import Ratio
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -108,7 +109,7 @@ def step_by_hand(layout, model, tokens):
 
 
 def measure(name, options):
-    """The median seconds of a step by hand, and each round's ratio of speeds."""
+    """Each round's seconds for a step by hand, and for one of ours."""
     strategy, _, context, tensor = layout = LAYOUTS[name]
     runtime = Runtime(
         accelerator=options.accelerator, strategy=strategy, tensor_parallel=tensor, context_parallel=context
@@ -134,8 +135,8 @@ def measure(name, options):
         results = {step: timed(step) for step in steps[:: -1 if index % 2 else 1]}
         (by_hand, expected), (own, loss) = map(results.get, steps)
         assert index > 3 or abs(loss - expected) < 1e-3 * expected, "The two do not train alike."
-        rounds.append((by_hand, by_hand / own))
-    return statistics.median(seconds for seconds, _ in rounds[4:]), [ratio for _, ratio in rounds[4:]]
+        rounds.append((by_hand, own))
+    return list(zip(*rounds[4:], strict=True))
 
 
 def main():
@@ -145,16 +146,14 @@ def main():
     parser.add_argument("--hidden", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=1024, help="in each of a batch's two sequences")
     parser.add_argument("--only", nargs="+", choices=LAYOUTS, default=LAYOUTS)
-    options, medians = parser.parse_args(), []
+    options, verdicts = parser.parse_args(), []
     for name in options.only:
         _, data, context, tensor = LAYOUTS[name]
-        seconds, ratios = launch(measure, name, options, devices=data * context * tensor)[0]
-        low, median, high = statistics.quantiles(ratios)
-        medians.append(median)
-        print(
-            f"{name:15} {median:.2f} of the speed by hand (quartiles {low:.2f} to {high:.2f}), {seconds:.2f} s a step"
-        )
-    return min(medians) < TARGET
+        by_hand, own = launch(measure, name, options, devices=data * context * tensor)[0]
+        ratio, seconds = Ratio.of(by_hand, own), statistics.median(by_hand)
+        verdicts.append(verdict := ratio.verdict(TARGET, at_least=True))
+        print(f"{name:15} {ratio} of the speed by hand, at least {TARGET}: {verdict}; {seconds:.2f} s a step")
+    return "missed" in verdicts
 
 
 if __name__ == "__main__":

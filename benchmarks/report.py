@@ -2,7 +2,7 @@
 
 from statistics import median
 
-HEADER = "| measure | side | median | lowest to highest | ratio | target |\n|---|---|---|---|---|---|"
+HEADER = "| measure | side | median | lowest to highest | ratio (95% interval) | target |\n|---|---|---|---|---|---|"
 
 
 def rows(measure):
@@ -14,10 +14,9 @@ def rows(measure):
 
 
 def _verdict(measure, target):
-    ratio = measure.ratio(target)
-    met = ratio >= target.bound if target.at_least else ratio <= target.bound
-    wanted = f"at {'least' if target.at_least else 'most'} {target.bound:g}"
-    return [f"{ratio:.3f} of {measure.best_peer(target)}", f"{wanted}: {'met' if met else '**missed**'}"]
+    wanted, verdict = f"at {'least' if target.at_least else 'most'} {target.bound:g}", measure.verdict(target)
+    shown = verdict if verdict == "met" else f"**{verdict}**"
+    return [f"{measure.ratio(target)} of {measure.best_peer(target)}", f"{wanted}: {shown}"]
 
 
 def short(value):

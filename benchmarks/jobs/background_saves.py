@@ -87,10 +87,10 @@ def measure(runtime, arguments, folder):
         "our blocking save": lambda path: ours(path, background=False),
         "our background save": lambda path: ours(path, background=True),
     }
-    before = resident_bytes()
-    for _ in range(2):
+    before, extra = resident_bytes(), []
+    for _ in range(arguments.repeats):
         ours(folder / "memory", background=True)()
-    extra = runtime.all_reduce(resident_bytes() - before, "sum").item()
+        extra.append(round(runtime.all_reduce(resident_bytes() - before, "sum").item() / 1e6))
     check_loads_back(runtime, state, folder / "memory")
     tensors = tensors_of(state)
 
@@ -109,7 +109,7 @@ def measure(runtime, arguments, folder):
     megabytes = round(sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()) / 1e6)
     # The first round warms the sides up.
     pauses = {side: samples[1:] for side, samples in pauses.items()}
-    return {"megabytes": megabytes, "extra_megabytes": round(extra / 1e6), "pauses": pauses}
+    return {"megabytes": megabytes, "extra_megabytes": extra, "pauses": pauses}
 
 
 def main():

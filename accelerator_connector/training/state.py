@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ..selection.speed.layouts import Batching, Layout
 from .checkpoints.paths import RunFolder
 from .loops.optimizers import SchedulerConfig
+from .timing.report import FitTiming
 
 
 class CallStatus(str, Enum):
@@ -71,6 +72,7 @@ class TrainerState:
     #: On rank 0, the latest fit's batches before `auto` changed any, and whether its loader takes another size.
     batching: Batching | None = None
     can_rebatch: bool = False
+    fit_timing: FitTiming | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         loaders: dict[str, Any] = {"train_dataloader": None, "evaluation_loaders": {}}
@@ -79,7 +81,7 @@ class TrainerState:
     def begin_fit(self) -> None:
         self.current_epoch = self.global_step = self.step_before_round = 0
         self.should_stop = self.has_validated = False
-        self.training_began = 0.0
+        self.training_began, self.fit_timing = 0.0, None
         self.num_training_batches, self.round, self.latest_checkpoints = None, -1, {}
         self.train_dataloader, self.evaluation_loaders, self.evaluation_batches = None, {}, {}
         self.batching, self.can_rebatch = None, False

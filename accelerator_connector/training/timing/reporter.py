@@ -38,7 +38,6 @@ class TimingReporter:
         self._inbox = rank.job.notes_from_ranks()
         self._size, self._periods = rank.collectives.size, 0
         self._told: set[object] = set()
-        self._fit_timing: FitTiming | None = None
 
     def timing_waits(self) -> AbstractContextManager[None]:
         """A context in which the time spent waiting for other ranks is told from this rank's own."""
@@ -110,10 +109,10 @@ class TimingReporter:
         return self._fit.figures(*self._identity), self._other_share()
 
     def update(self, gathered: Sequence[tuple[RankFigures, float]]) -> None:
-        self._fit_timing = self._compare([figures for figures, _ in gathered], gathered[0][1])
+        self._state.fit_timing = self._compare([figures for figures, _ in gathered], gathered[0][1])
 
     def report_fit(self) -> None:
-        if (timing := self._fit_timing) is not None and self._context.rank.is_global_zero:
+        if (timing := self._state.fit_timing) is not None and self._context.rank.is_global_zero:
             self._context.progress.print(f"timing  {timing}")
             for text in problems(timing, self._steps).values():
                 warnings.warn(text, stacklevel=1)

@@ -23,6 +23,7 @@ from ..module import defined_by_user
 from ..session import Forwarded, Session
 from ..settings import listed
 from ..state import CallStatus, TrainerState
+from ..timing.report import FitTiming
 from .arguments import is_saver
 from .logged_values import LoggedValues
 
@@ -120,6 +121,7 @@ class TrainerAttributes(lightning.TrainerInternals):
     sanity_checking = Forwarded[bool]("_state")
     optimizers = Forwarded[list[torch.optim.Optimizer]]("_state")
     lr_scheduler_configs = Forwarded[list[SchedulerConfig]]("_state")
+    fit_timing = Forwarded[FitTiming | None]("_state")
 
     @property
     def state(self) -> CallState:

@@ -30,7 +30,7 @@ from .unsaved_tensors import fill_unsaved, unsaved_tensors
 
 _PROGRESS = (
     *("current_epoch", "global_step", "logged_values", "names_on_bar", "ckpt_path", "latest_checkpoints"),
-    *("should_stop", "num_training_batches", "evaluation_batches", "batching", "can_rebatch"),
+    *("should_stop", "num_training_batches", "evaluation_batches", "batching", "can_rebatch", "fit_timing"),
 )
 
 

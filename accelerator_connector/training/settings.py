@@ -7,7 +7,6 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from .._utils.text import counted
 from .._utils.values import parse_number
 from ..errors import ConfigurationError
 
@@ -107,29 +106,6 @@ def batches_for(name: str, amount: int | float, rounds: int | None) -> int | Non
         problem = f"{name}={amount} comes to no batch of a loader {loader}."
         raise ConfigurationError(problem, f"Pass a count, such as {name}=1.")
     return int(amount * rounds)
-
-
-def accumulation_for(global_batch_size: int, batch_size: int | None, shards: int, requested: int | None) -> int:
-    """The rounds in an accumulation window of `global_batch_size` samples."""
-    if batch_size is None:
-        raise ConfigurationError(
-            f"global_batch_size={global_batch_size} needs a training loader with a batch_size, and this one has none.",
-            "Use accumulate_grad_batches instead.",
-        )
-    per_round = batch_size * shards
-    accumulation, rest = divmod(global_batch_size, per_round)
-    arithmetic = f"the loader's batch_size {batch_size} x {counted(shards, 'rank')} = {per_round}"
-    if rest:
-        nearest = [size for size in (accumulation * per_round, (accumulation + 1) * per_round) if size]
-        fix = f"Use global_batch_size={' or '.join(map(str, nearest))}, or another batch_size."
-        raise ConfigurationError(f"global_batch_size={global_batch_size} is not a multiple of {arithmetic}.", fix)
-    if requested not in (None, accumulation):
-        raise ConfigurationError(
-            f"global_batch_size={global_batch_size} over {arithmetic} accumulates {accumulation} batches, "
-            f"but accumulate_grad_batches={requested}.",
-            "Leave out accumulate_grad_batches.",
-        )
-    return accumulation
 
 
 def _number(value: Any) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...errors import ConfigurationError
-from ...selection.speed.layouts import Batching
+from ...selection.speed.layouts import Batching, accumulation_for
 from ...sizing.check import chosen_batch_size
 from ...strategies.common.checks import is_sharded
 from .. import randomness
@@ -13,7 +13,7 @@ from ..data.batches import count_samples
 from ..data.loader import DistributedLoader
 from ..data.rebatching import Rebatching
 from ..module import defined_by_user
-from ..settings import accumulation_for, batches_for
+from ..settings import batches_for
 from .context import LoopContext
 from .evaluation import STAGES, EvaluationLoop, limited_rounds
 from .hooks import BATCH_EVENTS

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from accelerator_connector import ConfigurationError
+from accelerator_connector.launchers.subprocess import preloaded_child
 from accelerator_connector.launchers.subprocess.preloaded_child import request_forks
 from tests.launchers.support import last_lines
 from tests.processes import python
@@ -65,6 +66,12 @@ else:
 """
 
 
+@pytest.fixture
+def _as_a_script(monkeypatch):
+    monkeypatch.setattr(preloaded_child, "_is_main", lambda script: True)
+    monkeypatch.delitem(sys.modules, "coverage", raising=False)
+
+
 def both_have_started():
     return Path("rank1").exists() and Path("rank2").exists()
 
@@ -100,12 +107,12 @@ def test_forked_ranks_see_what_python_shows_rank_0_and_train_twice(command):
         *((words, None) for words in ("-c pass", "-uc pass", "-i train.py", "-x train.py", "-", "train.pyc", "")),
     ],
 )
-def test_the_first_child_has_the_interpreters_options_or_the_command_is_repeated(words, options):
+def test_the_first_child_has_the_interpreters_options_or_the_command_is_repeated(words, options, _as_a_script):
     request = request_forks(["python", *words.split()])
     assert options == (request and " ".join(request.command[1 : request.command.index("-c")]))
 
 
-def test_the_switch_is_read_as_people_type_it(monkeypatch):
+def test_the_switch_is_read_as_people_type_it(monkeypatch, _as_a_script):
     for value, preloads in {"1": False, " True ": False, "0": True, "": True}.items():
         monkeypatch.setenv("ACCELERATOR_CONNECTOR_NO_PRELOAD", value)
         assert bool(request_forks(["python", "train.py"])) == (preloads and sys.platform == "linux")
@@ -114,7 +121,7 @@ def test_the_switch_is_read_as_people_type_it(monkeypatch):
         request_forks(["python", "train.py"])
 
 
-def test_a_library_that_must_come_before_torch_is_noticed_wherever_it_was_imported(monkeypatch):
+def test_a_library_that_must_come_before_torch_is_noticed_wherever_it_was_imported(monkeypatch, _as_a_script):
     monkeypatch.setitem(sys.modules, "isaacgym", sys)
     assert request_forks(["python", "train.py"]) is None
 
@@ -143,6 +150,14 @@ def test_ranks_are_new_interpreters_where_a_fork_would_differ(path, text, preloa
     assert python("train.py").stderr == ""
     assert Path("rank1").read_text() == Path("rank2").read_text() and not Path("imported").exists()
     assert Path("rank1").read_text().split()[0] == str(preloaded)
+
+
+@pytest.mark.parametrize("runner", ["runner.py", "-m runner"])
+def test_a_program_that_runs_the_script_starts_before_torch_in_every_rank(runner):
+    Path("train.py").write_text(LIGHT)
+    Path("runner.py").write_text("import runpy, sys\nrunpy.run_path(sys.argv[1], run_name='__main__')")
+    python(*runner.split(), "train.py")
+    assert [Path(f"rank{rank}").read_text().split()[0] for rank in (1, 2)] == ["False"] * 2
 
 
 @pytest.mark.slow

@@ -98,6 +98,12 @@ def test_the_exit_status_and_the_output_are_pythons(code, start):
     assert own == (wanted.stdout + wanted.stderr).splitlines()
 
 
+def test_a_modules_traceback_is_pythons(start):
+    Path("script.py").write_text("1 / 0")
+    job = start(run_words("--devices=1", "-m", "script"))
+    assert job.wait() == 1 and job.output.startswith(python("-m", "script", check=False).stderr)
+
+
 def test_a_rank_that_exits_with_a_status_ends_the_others(start):
     Path("script.py").write_text("import os, time\nexit(5) if os.environ['RANK'] == '1' else time.sleep(600)")
     job = start(run_words("--devices=2", "script.py"))

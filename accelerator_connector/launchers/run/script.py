@@ -19,8 +19,8 @@ from ..process import hydra
 from ..supervisor.rank_process import report_error, reseed
 from .independent import reporting_independent_ranks
 
-#: Libraries that must be imported before torch.
-BEFORE_TORCH = ("comet_ml", "isaacgym")
+#: Libraries that must start before torch is imported.
+BEFORE_TORCH = ("comet_ml", "coverage", "isaacgym")
 # Finds a script that imports one of those, or sets a variable which torch reads as it loads.
 _SETS_UP_TORCH = re.compile(
     rb"""(environ\[|setdefault\(|putenv\(|update\(\{?)\s*["']?"""
@@ -67,7 +67,8 @@ class UserScript:
         except SystemExit:
             raise
         except BaseException as error:
-            while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():  # Hide our own frames.
+            hidden = (__name__, run_module_as_main.__module__)
+            while error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__") in hidden:
                 error.__traceback__ = error.__traceback__.tb_next
             sys.excepthook(type(error), error, error.__traceback__)
             report_error(error)

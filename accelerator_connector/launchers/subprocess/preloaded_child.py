@@ -12,6 +12,7 @@ from ..process.lifetime import adopts_orphans
 from ..process.state import this_process
 from ..run.script import BEFORE_TORCH, UserScript
 from ..supervisor.preload import preload, preloading_is_wanted
+from .command import starting_folder
 from .forking import ForkRequest, fork_children
 
 #: One word of the interpreter's options. Not among them: -c, -i and -x, which change how it runs the script.
@@ -28,7 +29,7 @@ def request_forks(command: list[str]) -> ForkRequest | None:
     """None where each child must be started with `command` itself."""
     script = _script_of(command[1:])
     is_off = not preloading_is_wanted() or any(name in sys.modules for name in BEFORE_TORCH)
-    if is_off or script is None or adopts_orphans() is None:
+    if is_off or script is None or not _is_main(script) or adopts_orphans() is None:
         return None
     code = _CODE.format(package=__name__.partition(".")[0], module=__name__).replace("\n", "; ")
     python = [command[0], *script.options, "-c", code]
@@ -47,6 +48,16 @@ def _script_of(words: list[str]) -> UserScript | None:
     if not words[at:] or words[at].startswith("-") or words[at].endswith(".pyc"):
         return None
     return UserScript(words[at], tuple(words[at + 1 :]), False, tuple(words[:at]))
+
+
+def _is_main(script: UserScript) -> bool:
+    """False for a program, such as a debugger, that runs another script and wants to see its imports."""
+    main = sys.modules["__main__"]
+    if script.is_module:
+        return getattr(getattr(main, "__spec__", None), "name", None) in (script.target, f"{script.target}.__main__")
+    path = os.path.join(starting_folder(), script.target)
+    files = (os.path.realpath(path), os.path.realpath(os.path.join(path, "__main__.py")))
+    return os.path.realpath(getattr(main, "__file__", None) or "") in files
 
 
 def main(own_path: list[str], parents_path: list[str], children: list[dict[str, Any]]) -> None:

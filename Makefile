@@ -80,6 +80,7 @@ bench: .venv-bench/.installed .venv/.dev backends
 	$(BIN)/python benchmarks/scale_coordinator.py
 	$(BIN)/python benchmarks/scale_training.py
 	$(BIN)/python benchmarks/model_parallel.py
+	$(BIN)/python benchmarks/tune_sweep.py
 	$(BACKENDS)/python benchmarks/pretrained_memory.py
 
 soak: .venv/.demo

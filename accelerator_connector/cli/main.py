@@ -14,6 +14,7 @@ COMMANDS = {
     "explain": "print the plan for some flags, and why it was chosen",
     "table": "print the decision tables",
     "run": "start a script's ranks on this node",
+    "tune": "time a script under the best few layouts, and print the flags to use",
     "doctor": "check that a job started this way could train",
     "checkpoint": "show or export a checkpoint",
 }

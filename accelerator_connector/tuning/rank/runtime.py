@@ -1,0 +1,88 @@
+"""Makes a hand-written loop in a trial: its training loader never ends, and nothing is saved, resumed or logged."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...selection.speed.layouts import Batching
+from ...training.data.batches import count_samples
+from ...training.loggers import SilentLogger
+from ...training.runtime.log import RuntimeLog
+from ...training.runtime.prepared_loader import PreparedLoader
+from ...training.runtime.prepared_model import PreparedModel
+from ...training.runtime.runtime import Runtime
+from ...training.steps.by_hand import PreparedOptimizer
+from .loop_end import LoopWatch
+from .methods import around, skip
+from .trial import TrialRank
+
+_NO_BATCH = object()
+
+
+def override_runtime(trial: TrialRank) -> None:
+    skip(Runtime, "save")
+
+    @around(RuntimeLog, "__init__")
+    def open_log(original: Any, log: RuntimeLog, loggers: Any) -> None:
+        original(log, loggers)
+        log.loggers = [SilentLogger() for _ in log.loggers]
+
+    @around(Runtime, "load")
+    def load(original: Any, runtime: Runtime, path: Any, state: Any = None) -> Any:
+        """A resume loads only the models, since a run that had finished would have no step left."""
+        if not any(isinstance(value, torch.optim.Optimizer) for value in (state or {}).values()):
+            return original(runtime, path, state)
+        models = {key: value for key, value in state.items() if isinstance(value, nn.Module)}
+        return {key: value for key, value in original(runtime, path, models).items() if key not in state}
+
+    # A Trainer that optimizes by hand uses some of the same classes.
+    @around(Runtime, "setup")
+    def stop_waiting(original: Any, *args: Any, **options: Any) -> Any:
+        stop_waiting()
+        _follow_loop(trial, LoopWatch(lambda error: trial.fail(error) if error else trial.finish()))
+        return original(*args, **options)
+
+
+def _follow_loop(trial: TrialRank, watch: LoopWatch) -> None:
+    first_inputs: list[Any] = []
+
+    @around(PreparedLoader, "__iter__")
+    def batches(original: Any, loader: PreparedLoader) -> Iterator[Any]:
+        tracker, steps = loader._tracker, -1
+        while steps < trial.steps_taken:
+            steps, backwards, evaluations = trial.steps_taken, tracker.backwards, tracker.evaluations
+            with closing(original(loader)) as epoch:
+                while (batch := watch.paused()(next)(epoch, _NO_BATCH)) is not _NO_BATCH:
+                    yield batch
+                    if tracker.trainable and tracker.evaluations > evaluations and tracker.backwards == backwards:
+                        return  # A validation gets one batch, since the script may divide by their number.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def note_inputs(model: PreparedModel, method: str, args: Any, kwargs: Any) -> None:
+        if trial.skeleton and model.module is trial.skeleton.original and torch.is_grad_enabled():
+            by_name = dict(zip(inspect.signature(model.module.forward).parameters, args, strict=False))
+            first_inputs.append(args[0] if method == "training_step" and args else by_name | kwargs if kwargs else args)
+
+    @around(PreparedModel, "_call")
+    def call(original: Any, model: PreparedModel, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if trial.skeleton is not None and not first_inputs:
+            note_inputs(model, method, args, kwargs)
+        return (original if torch.compiler.is_compiling() else watch.paused()(original))(model, method, *args, **kwargs)
+
+    @around(Runtime, "backward")
+    def backward(original: Any, *args: Any, **options: Any) -> None:
+        watch.paused()(original)(*args, **options)
+
+    @around(PreparedOptimizer, "step")
+    def step(original: Any, optimizer: PreparedOptimizer, *args: Any, **options: Any) -> Any:
+        if trial.skeleton is not None:  # Only now is it known how many batches the loop accumulates.
+            batch = first_inputs.pop() if first_inputs else None
+            running = count_samples(batch), max(1, optimizer._model.settings["the number of backward calls"])
+            trial.rank_layouts(batch, Batching(*running), running)
+        if not trial.steps_taken:
+            watch.start()
+        return watch.paused()(original)(optimizer, *args, **options)

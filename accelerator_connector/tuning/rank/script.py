@@ -1,0 +1,26 @@
+"""Runs the user's script in a trial's rank."""
+
+from collections.abc import Callable
+
+from ..isolation import isolate
+from ..messages import TrialRequest
+from .flags import override_flags
+from .runtime import override_runtime
+from .trainer import override_trainer
+from .trial import TrialRank
+
+
+def run_trial(request: TrialRequest, script: Callable[[], None], scratch: str, events: int) -> int:
+    """Returns the script's exit status, if it ends before the last timed step."""
+    trial = TrialRank(request, events)
+    for override in (override_flags, override_trainer, override_runtime):
+        override(trial)
+    trial.count_steps()
+    isolate(scratch, request.writable)
+    try:
+        script()
+    except SystemExit as exit:
+        if isinstance(exit.code, str):
+            trial.fail(exit)
+        return int(exit.code or 0)
+    return 0

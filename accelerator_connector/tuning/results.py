@@ -1,0 +1,90 @@
+"""What the trials showed, and the layout to use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import hypot, sqrt
+from statistics import median, quantiles
+from typing import Any, Literal
+
+from .messages import Candidate
+
+#: A layout ties with the fastest within twice the error of their ratio, kept between these shares.
+_NARROWEST_TIE, _WIDEST_TIE = 0.02, 0.05
+#: The standard error of a median of n normal values is this many interquartile ranges, over the root of n.
+_MEDIAN_ERROR = 0.93
+
+TrialStatus = Literal["timed", "out of memory", "refused", "failed", "timed out", "too short", "interrupted"]
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """How one layout fared."""
+
+    candidate: Candidate
+    status: TrialStatus
+    reason: str = ""
+    #: Each timed step, on the slowest rank.
+    steps: Sequence[float] = ()
+    #: The most that torch allocated on any GPU.
+    memory: int | None = None
+    #: The end of what the script printed.
+    output: str = ""
+
+    @property
+    def seconds(self) -> float:
+        return median(self.steps)
+
+    @property
+    def error(self) -> float:
+        """The standard error of `seconds`, as a share of it."""
+        low, _, high = quantiles(self.steps, method="inclusive")
+        return _MEDIAN_ERROR * (high - low) / sqrt(len(self.steps)) / self.seconds
+
+    def ties_with(self, fastest: "TrialResult") -> bool:
+        margin = min(max(2 * hypot(self.error, fastest.error), _NARROWEST_TIE), _WIDEST_TIE)
+        return self.seconds <= fastest.seconds * (1 + margin)
+
+
+@dataclass
+class Tuning:
+    """All that is known so far."""
+
+    #: The flags of `run` that the trials had.
+    flags: dict[str, Any]
+    results: list[TrialResult] = field(default_factory=list)
+    #: The ranked layouts, the fastest first.
+    candidates: list[Candidate] = field(default_factory=list)
+    #: The ranks and their precision, in words.
+    job: str = ""
+    #: The samples in a step.
+    samples: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def timed(self) -> list[TrialResult]:
+        """The fastest first."""
+        return sorted((result for result in self.results if result.steps), key=lambda result: result.seconds)
+
+    @property
+    def tied(self) -> list[TrialResult]:
+        return [result for result in self.timed if result.ties_with(self.timed[0])]
+
+    @property
+    def pick(self) -> TrialResult | None:
+        """The simplest of those that tie with the fastest."""
+        return min(self.tied, key=lambda result: tuple(result.candidate.complexity), default=None)
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether a layout that lost may really be the fastest."""
+        best = self.timed[:1]
+        lost = [result for result in self.timed if result not in self.tied]
+        return any(one.seconds < best[0].seconds * (1 + 2 * hypot(one.error, best[0].error)) for one in lost)
+
+    @property
+    def advice(self) -> Candidate | None:
+        """A layout that may not be picked, and is predicted to beat all that may by a tenth or more."""
+        first = next(iter(self.candidates), None)
+        allowed = [one.predicted_seconds for one in self.candidates if one.allowed and one.predicted_seconds]
+        is_faster = first and first.predicted_seconds and first.predicted_seconds * 1.1 < min(allowed, default=1e99)
+        return first if first and is_faster and not first.allowed else None

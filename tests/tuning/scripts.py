@@ -1,0 +1,132 @@
+"""Users' scripts for `tune`, chosen by the first argument. A trial may really write only in `marks`."""
+
+import atexit
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from accelerator_connector import Runtime, Trainer
+from accelerator_connector.strategies import FSDPStrategy
+from accelerator_connector.training.callbacks import ModelCheckpoint
+from accelerator_connector.training.loggers import CSVLogger
+
+
+def mark(text):
+    if os.path.isdir("marks"):
+        with open("marks/seen", "a") as file:
+            print(text, file=file)
+
+
+def loader():
+    return DataLoader(torch.arange(32.0).repeat(16, 1).T / 32, batch_size=4)
+
+
+class Uploader:
+    def log_metrics(self, metrics, step):
+        mark("uploaded")
+
+
+class Model(nn.Module):
+    def __init__(self, faults=None):
+        super().__init__()
+        self.net, self.faults = nn.Sequential(*(nn.Linear(16, 16) for _ in range(2))), faults or {}
+
+    def forward(self, batch):
+        return self.net(batch).square().mean()
+
+    def training_step(self, batch):
+        self.log("loss", loss := self(batch))
+        return loss
+
+    def validation_step(self, batch):
+        mark("validated")
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    def on_before_optimizer_step(self, optimizer):
+        trainer, plan = self.trainer, self.trainer.plan
+        if trainer.is_global_zero and trainer.global_step == 1:
+            torch.save(torch.ones(1), os.path.abspath("own.pt"))
+            options = ",".join(sorted(plan.options))
+            mark(f"{plan.strategy} {plan.world_size} {plan.precision} {trainer.accumulate_grad_batches} [{options}]")
+        if trainer.global_step == 2 and plan.global_rank == plan.world_size - 1:
+            self.faults.get(plan.strategy, int)()
+
+
+def trainer(faults=None, **flags):
+    saver = ModelCheckpoint("checkpoints", every_n_train_steps=1, save_last=True)
+    options = {"callbacks": saver, "logger": [CSVLogger(), Uploader()], "log_every_n_steps": 1, "max_epochs": 1}
+    flags = {"accelerator": "cpu", "devices": 2, "precision": "32-true", "global_batch_size": 16, **flags}
+    atexit.register(mark, "exit handler")
+    try:
+        model = Model(faults)
+        vars(model)["trainer"] = Trainer(**options, **flags)
+        model.trainer.fit(model, loader(), loader(), ckpt_path="last")
+    finally:
+        mark("after")
+
+
+def named():
+    trainer(strategy=FSDPStrategy(auto_wrap_policy={nn.Linear}))
+
+
+def faulty():
+    faults = {"ddp": lambda: torch.empty(1 << 60, dtype=torch.uint8), "ddp_sharded": lambda: signal.raise_signal(9)}
+    trainer(faults)
+
+
+def hanging():
+    trainer({"ddp_sharded": lambda: (mark("hanging"), time.sleep(600))})
+
+
+def broken():
+    raise KeyError("no such setting")
+
+
+def loop():
+    runtime, model = Runtime(accelerator="cpu", devices=2, loggers=Uploader()), Model()
+    model, optimizer = runtime.setup(model, model.configure_optimizers())
+    batches, state = runtime.setup_dataloaders(loader()), {"model": model, "optimizer": optimizer, "step": 0}
+    if Path("last").exists():
+        runtime.load("last", state)
+    while state["step"] < 7:
+        for index, batch in enumerate(batches):
+            runtime.backward(loss := model(batch))
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+                state["step"] += 1
+                runtime.log("loss", loss)
+                runtime.save("last", state)
+            if state["step"] == 7:
+                break
+    mark("after")
+
+
+def plain():
+    model = Model()
+    model(torch.ones(1, 16)).backward()
+    model.configure_optimizers().step()
+    mark("after")
+
+
+def lightning():
+    from accelerator_connector.integrations.lightning import connect
+
+    connect(devices=1)
+    mark("after")
+
+
+def allocated():
+    trainer(devices=None)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

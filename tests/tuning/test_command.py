@@ -1,0 +1,101 @@
+"""`accelerator-connector tune` on real ranks."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cluster.hosts import wait_until
+from tests.processes import python, run, started
+from tests.tuning import scripts
+from tests.tuning.folders import contents
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+COMMAND = [sys.executable, "-m", "accelerator_connector", "tune", "--json", "--writable", "marks"]
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("t")))
+    yield
+    assert [path.name for path in temporary.glob("tune-*")] == []
+    others = [one for one in psutil.process_iter(["cwd"]) if one.info["cwd"] == os.getcwd() and one.pid != os.getpid()]
+    assert [one.cmdline() for one in others] == []
+
+
+def tune(*words, status=0):
+    """The report, and what the script marked. No other file may have changed."""
+    os.mkdir("marks")
+    Path("marks/seen").touch()
+    before = contents()
+    result = run(*COMMAND, *words[:-1], scripts.__file__, words[-1], timeout=300, check=False)
+    assert result.returncode == status, result.stderr
+    assert contents() | {"marks/seen": None} == before | {"marks/seen": None}
+    return result.stdout and json.loads(result.stdout), Path("marks/seen").read_text().splitlines(), result.stderr
+
+
+def test_a_finished_fit_is_timed_on_its_own_ranks_and_its_checkpoints_and_logs_stay():
+    python(scripts.__file__, "named")
+    assert list(Path("checkpoints").iterdir())
+    report, marks, progress = tune("--steps", "4", "--layouts", "1", "named")
+    own, best = report["trials"]
+    assert own["is_own"] and "auto_wrap_policy" in own["flags"]
+    assert best["flags"] == next(row["flags"] for row in report["ranking"] if row["allowed"])
+    assert best["flags"].endswith("batch_size=8")
+    assert marks[0] == "ddp_fully_sharded 2 32-true 2 [auto_wrap_policy]"
+    assert [mark.split()[1:4] for mark in marks[1:]] == [["2", "32-true", "1"]]
+    assert [(len(one["steps"]), one["predicted_seconds"] > 0) for one in report["trials"]] == [(4, True)] * 2
+    assert report["samples"] == 16 and best["command"] is None
+    assert "trial 2 of 2: " in progress and "\x1b" not in progress
+
+
+def test_the_next_layout_takes_the_place_of_one_that_runs_out_of_memory():
+    report, marks, _ = tune("--steps", "2", "--layouts", "1", "--devices", "2", "faulty")
+    *failed, timed = report["trials"]
+    assert {one["status"] for one in failed} == {"out of memory"}
+    assert "can't allocate memory" in failed[0]["reason"]
+    assert any("SIGKILL" in one["reason"] for one in failed)
+    assert "fsdp" in timed["flags"] and report["pick"] == timed
+    assert "after" not in marks
+
+
+def test_a_loop_that_has_finished_before_is_timed_up_to_its_end_and_no_further():
+    python(scripts.__file__, "loop")
+    report, marks, _ = tune("--layouts", "2", "--devices", "2", "loop")
+    assert {(one["status"], len(one["steps"])) for one in report["trials"]} == {("timed", 4)}
+    assert (marks, report["samples"]) == ([], 16)
+    command = next(one["command"] for one in report["trials"] if not one["is_own"])
+    assert command.startswith("accelerator-connector run --devices 2 --strategy ")
+
+
+def test_ctrl_c_in_a_trial_that_hangs_reports_the_earlier_ones():
+    os.mkdir("marks")
+    Path("marks/seen").touch()
+    with started(*COMMAND, "--steps", "2", "--layouts", "all", "--devices", "2", scripts.__file__, "hanging") as tuning:
+        wait_until(lambda: tuning.poll() is not None or "hanging" in Path("marks/seen").read_text(), "the hang")
+        os.killpg(tuning.pid, signal.SIGINT)
+        report = json.loads(tuning.communicate(timeout=60)[0])
+    assert (tuning.returncode, report["complete"]) == (130, False)
+    assert (report["trials"][0]["status"], report["trials"][-1]["status"]) == ("timed", "interrupted")
+    assert "after" not in Path("marks/seen").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "expected"),
+    [
+        (["broken"], 1, "KeyError: 'no such setting'"),
+        (["--trial-timeout", "0.1", "hanging"], 1, "nothing happened for 0.1 s before the first step"),
+        (["plain"], 2, "without accelerator_connector's Trainer or Runtime"),
+        (["lightning"], 2, "Lightning's own Trainer"),
+    ],
+)
+def test_a_script_that_cannot_be_timed_says_why_after_one_trial(words, status, expected):
+    if words == ["lightning"]:
+        pytest.importorskip("lightning")
+    _, marks, errors = tune(*words, status=status)
+    assert expected in errors and "trial 2" not in errors
+    assert marks == []

@@ -103,6 +103,10 @@ class TrialProcess:
     def __exit__(self, *_: object) -> None:
         try:
             self._process.communicate(timeout=_EXIT_SECONDS)  # It closes the input, which asks the nodes to end.
+        except KeyboardInterrupt:  # Killing it now would leave its scratch folder behind.
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+            raise
         except subprocess.TimeoutExpired:
             self._process.terminate()  # srun then cancels its step.
             with suppress(subprocess.TimeoutExpired):

@@ -40,8 +40,12 @@ class TrialResult:
         low, _, high = quantiles(self.steps, method="inclusive")
         return _MEDIAN_ERROR * (high - low) / sqrt(len(self.steps)) / self.seconds
 
+    def noise_beside(self, other: "TrialResult") -> float:
+        """Twice the standard error of the two times' ratio."""
+        return 2 * hypot(self.error, other.error)
+
     def ties_with(self, fastest: "TrialResult") -> bool:
-        margin = min(max(2 * hypot(self.error, fastest.error), _NARROWEST_TIE), _WIDEST_TIE)
+        margin = min(max(self.noise_beside(fastest), _NARROWEST_TIE), _WIDEST_TIE)
         return self.seconds <= fastest.seconds * (1 + margin)
 
 
@@ -76,10 +80,11 @@ class Tuning:
 
     @property
     def is_noisy(self) -> bool:
-        """Whether a layout that lost may really be the fastest."""
-        best = self.timed[:1]
-        lost = [result for result in self.timed if result not in self.tied]
-        return any(one.seconds < best[0].seconds * (1 + 2 * hypot(one.error, best[0].error)) for one in lost)
+        """Whether the errors leave room for another layout to beat the pick by more than a tie."""
+        if (pick := self.pick) is None:
+            return False
+        others = (one for one in self.timed if one is not pick)
+        return any(pick.seconds / one.seconds + one.noise_beside(pick) > 1 + _WIDEST_TIE for one in others)
 
     @property
     def advice(self) -> Candidate | None:

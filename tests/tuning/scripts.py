@@ -50,6 +50,9 @@ class Model(nn.Module):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
+    def on_fit_start(self):
+        self.faults.get(f"{self.trainer.plan.strategy} at the start", int)()
+
     def on_before_optimizer_step(self, optimizer):
         trainer, plan = self.trainer, self.trainer.plan
         if trainer.is_global_zero and trainer.global_step == 1:
@@ -78,7 +81,10 @@ def named():
 
 
 def faulty():
-    faults = {"ddp": lambda: torch.empty(1 << 60, dtype=torch.uint8), "ddp_sharded": lambda: signal.raise_signal(9)}
+    faults = {
+        "ddp at the start": lambda: torch.empty(1 << 60, dtype=torch.uint8),
+        "ddp_sharded": lambda: signal.raise_signal(9),
+    }
     trainer(faults)
 
 

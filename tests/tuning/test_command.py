@@ -55,11 +55,13 @@ def test_a_finished_fit_is_timed_on_its_own_ranks_and_its_checkpoints_and_logs_s
 
 def test_the_next_layout_takes_the_place_of_one_that_runs_out_of_memory():
     report, marks, _ = tune("--steps", "2", "--layouts", "1", "--devices", "2", "faulty")
-    *failed, timed = report["trials"]
+    own, smallest, *failed, timed = report["trials"]
+    assert own["is_own"] and "activation_checkpointing" in smallest["flags"] and smallest["predicted_seconds"]
+    failed.insert(0, own)
     assert {one["status"] for one in failed} == {"out of memory"}
     assert "can't allocate memory" in failed[0]["reason"]
     assert any("SIGKILL" in one["reason"] for one in failed)
-    assert "fsdp" in timed["flags"] and report["pick"] == timed
+    assert "fsdp" in timed["flags"] and report["pick"] in (timed, smallest)
     assert "after" not in marks
 
 

@@ -10,6 +10,7 @@ from ...integrations.lightning.strategy import ConnectorStrategy
 from ...selection.catalog import STRATEGIES, StrategySpec
 from ...selection.flags.parser import parse
 from ...selection.resolver import resolve
+from ...training.trainer.trainer import Trainer
 from ..messages import Candidate
 from .methods import around
 from .trial import TrialRank
@@ -24,6 +25,14 @@ _ALONE = 'The script has environment="local", so it would not join the ranks of 
 
 
 def override_flags(trial: TrialRank) -> None:
+    flags_of: dict[int, dict[str, Any]] = {}
+
+    # A script may have another Trainer, as for testing on one device.
+    @around(Trainer, "fit")
+    def fit(original: Any, trainer: Trainer, *args: Any, **options: Any) -> None:
+        _follow(trial, flags_of[id(trainer._session.connector)])
+        original(trainer, *args, **options)
+
     @around(ConnectorStrategy, "__init__")
     def refuse_lightning(*args: Any, **options: Any) -> None:
         trial.end("refused", reason=_LIGHTNING)
@@ -31,10 +40,11 @@ def override_flags(trial: TrialRank) -> None:
     @around(AcceleratorConnector, "__init__")
     def build(original: Any, connector: AcceleratorConnector, **given: Any) -> None:
         others = {name: given.pop(name) for name in _NOT_FLAGS if name in given}
-        flags = trial.script_flags = {name: setting.value for name, setting in parse(given).settings.items()}
+        flags = flags_of[id(connector)] = {name: setting.value for name, setting in parse(given).settings.items()}
         if flags.get("environment") == "local":
             trial.end("refused", reason=_ALONE)
-        _ask_for_own_ranks(trial, flags)
+        if trial.script_flags is None:
+            _follow(trial, flags)
         if candidate := trial.request.candidate:
             given = {name: value for name, value in flags.items() if name not in ("environment", "requeue_signal")}
             given |= {"strategy": _strategy(candidate, flags.get("strategy")), **candidate.degrees}
@@ -42,14 +52,15 @@ def override_flags(trial: TrialRank) -> None:
         connector.plan = replace(connector.plan, requeue_command=None)
 
 
-def _ask_for_own_ranks(trial: TrialRank, flags: dict[str, Any]) -> None:
+def _follow(trial: TrialRank, flags: dict[str, Any]) -> None:
     """`run` replaces the script's devices, so a trial that was started with others is started again."""
+    trial.script_flags = flags
     if not trial.request.guessed:
         return
     asked = {name: flags[name] for name in _RANKS if name in flags and name in trial.request.guessed}
     if "devices" in trial.request.guessed and getattr(flags.get("strategy"), "family", "") == "single_device":
         asked.setdefault("devices", 1)
-    if trial.rank is None and _ranks_for({**trial.request.flags, **asked}) != _ranks_for(trial.request.flags):
+    if _ranks_for({**trial.request.flags, **asked}) != _ranks_for(trial.request.flags):
         trial.end("ranks", flags=asked)
 
 

@@ -10,12 +10,12 @@ from torch import nn
 
 from ...selection.speed.layouts import Batching
 from ...training.data.batches import count_samples
-from ...training.loggers import SilentLogger
 from ...training.runtime.log import RuntimeLog
 from ...training.runtime.prepared_loader import PreparedLoader
 from ...training.runtime.prepared_model import PreparedModel
 from ...training.runtime.runtime import Runtime
 from ...training.steps.by_hand import PreparedOptimizer
+from .logger import TrialLogger
 from .loop_end import LoopWatch
 from .methods import around, skip
 from .trial import TrialRank
@@ -29,7 +29,7 @@ def override_runtime(trial: TrialRank) -> None:
     @around(RuntimeLog, "__init__")
     def open_log(original: Any, log: RuntimeLog, loggers: Any) -> None:
         original(log, loggers)
-        log.loggers = [SilentLogger() for _ in log.loggers]
+        log.loggers = [TrialLogger() for _ in log.loggers]
 
     @around(Runtime, "load")
     def load(original: Any, runtime: Runtime, path: Any, state: Any = None) -> Any:

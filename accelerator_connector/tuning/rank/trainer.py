@@ -11,7 +11,6 @@ from ...selection.speed.layouts import Batching, Layout
 from ...sizing.check import chosen_batch_size
 from ...training.callbacks.foreign import monitors_among
 from ...training.data.batches import count_samples
-from ...training.loggers import SilentLogger
 from ...training.loops.context import TrainerCall
 from ...training.loops.fit import FitLoop
 from ...training.loops.layout_conditions import with_freedoms
@@ -20,6 +19,7 @@ from ...training.loops.manual_step import ManualStep
 from ...training.loops.training_step import TrainingStep
 from ...training.trainer import arguments
 from ...training.trainer.trainer import Trainer
+from .logger import TrialLogger
 from .methods import around, skip
 from .trial import TrialRank
 
@@ -35,11 +35,14 @@ def override_trainer(trial: TrialRank) -> None:
 
     @around(Trainer, "_run_on_rank")
     def run(original: Any, trainer: Trainer, call: TrainerCall, *args: Any) -> Any:
-        trainer.callbacks = [one for one in trainer.callbacks if not (arguments.is_saver(one) or monitors_among([one]))]
+        callbacks = trainer.callbacks
+        trainer.callbacks = [one for one in callbacks if not (arguments.is_saver(one) or monitors_among([one]))]
         _silence_loggers(trainer)
         if call.stage != "fit":  # The script may read its results, so one batch runs.
             trainer.limit_val_batches = trainer.limit_test_batches = 1
-            return original(trainer, call, *args)
+            output = original(trainer, call, *args)
+            trainer.callbacks = callbacks
+            return output
         trainer.limit_val_batches = trainer.num_sanity_val_steps = 0
         trainer.enable_progress_bar, trainer.default_root_dir = False, tempfile.gettempdir()
         if (candidate := trial.request.candidate) and candidate.batch:
@@ -65,10 +68,12 @@ def override_trainer(trial: TrialRank) -> None:
         original(limits)
         return limits._data.batch_limit != 0
 
-    @around(FitLoop, "run")
-    def run_loop(original: Any, loop: FitLoop, *args: Any) -> Any:
+    @around(FitLoop, "_run_batches")
+    def repeat_batches(original: Any, loop: FitLoop) -> None:
+        """The epoch never ends, as its hooks and schedulers may need the validation's results."""
         loops.append(loop)
-        return original(loop, *args)
+        while True:
+            original(loop)
 
     for kind in (TrainingStep, ManualStep) if trial.request.ranks_layouts else ():
 
@@ -80,7 +85,7 @@ def override_trainer(trial: TrialRank) -> None:
 
 
 def _silence_loggers(trainer: Trainer) -> None:
-    trainer.loggers = [SilentLogger() for _ in trainer.loggers]
+    trainer.loggers = [TrialLogger() for _ in trainer.loggers]
 
 
 def _rank_layouts(trial: TrialRank, loop: FitLoop, batch: Any) -> None:

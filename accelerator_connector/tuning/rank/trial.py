@@ -29,7 +29,7 @@ class TrialRank:
     def __init__(self, request: TrialRequest, events: int) -> None:
         self.request, self._events = request, events
         self._is_first = os.environ["RANK"] == "0"
-        #: The flags that the script gave its latest connector, by their canonical names.
+        #: The flags that the script gave the connector that trains, by their canonical names.
         self.script_flags: dict[str, Any] | None = None
         #: The first model that was set up to train, as it was before that. Only in a trial that ranks layouts.
         self.skeleton: Skeleton | None = None

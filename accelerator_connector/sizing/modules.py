@@ -19,6 +19,7 @@ from ..selection.memory.model import OUTSIDE, ModelDescription, StepPhase, Weigh
 from ..selection.memory.optimizers import NO_COST, OptimizerCost, cost_of, default_cost, kind_of, needs_of, notes_on
 from ..selection.speed.work import ModelWork
 from ..strategies.common.blocks import find_blocks, select
+from ..strategies.common.layers import sparse_weights
 
 if TYPE_CHECKING:
     from .splitting import SplitPlans
@@ -62,6 +63,7 @@ class ModuleDescription(ModelDescription):
         self._ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
         self.optimizer_needs = tuple(need for each in (optimizer, *others) for need in needs_of(each))
         self.samples = None if batch is None or (first := first_input(batch)) is None else len(first)
+        self.can_shard = not (has_lazy or sparse_weights(module) or any(each.is_complex() for each in parameters))
         self.own_precision = _own_precision(parameters)
         self.can_checkpoint = batch is not None and bool(self._blocks)
         # Hugging Face's models do it themselves, and are traced as they are.

@@ -78,3 +78,12 @@ def test_samples_that_are_no_sequences_are_counted_as_they_are():
 def test_a_module_without_products_leaves_the_choice_to_memory():
     found = plan(machine=NODE, model=nn.LayerNorm(8), batch=torch.empty(4, 8))
     assert found.strategy == "ddp" and "no FLOPs to count" in found.decision("speed").reason
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_speed_takes_no_strategy_that_would_refuse_the_model(sparse):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(8, 8192, sparse=sparse), *(nn.Linear(8192, 8192) for _ in range(8)))
+    job = {"machine": NODE, "num_nodes": 4, "precision": "bf16-mixed"}
+    found = plan(model=model, batch=torch.zeros(1, 8, dtype=torch.long), **job)
+    assert (found.strategy == "ddp") == sparse and found.memory.ranking

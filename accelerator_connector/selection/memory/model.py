@@ -74,6 +74,8 @@ class ModelDescription:
     shape: Shape = field(default_factory=Shape)
     #: Each is a value of the optimizer table's `needs`.
     optimizer_needs: tuple[str, ...] = ()
+    #: False if it has weights that sharding strategies refuse.
+    can_shard: bool = True
     #: The samples in the example batch, where that is known.
     samples: int | None = None
     #: The precision in which it computes where none is given.

@@ -38,7 +38,7 @@ def rank_layouts(
         is_planned = spec is planner.spec and degrees == job.degrees
         if not (is_planned or _is_listed(planner, spec, degrees, mesh)) or samples % mesh.data_shards:
             continue
-        changed = degrees.changes_from(job.degrees)
+        changed, checkpoints = degrees.changes_from(job.degrees), bool(spec.options.get(CHECKPOINTING))
         may_split = not changed or (batching.varies_degrees and job.given.isdisjoint(changed))
         try:
             for layout, memory in _fitting(planner, spec, degrees, samples // mesh.data_shards, batching.batch_size):
@@ -46,13 +46,7 @@ def rank_layouts(
                 speed = estimate_step(work, hardware, step, tuple(left_out), constants)
                 other_batch = layout.batch_size != batching.batch_size
                 allowed = may_split and (batching.varies_batch or not other_batch)
-                complexity = (
-                    degrees.context,
-                    degrees.tensor,
-                    bool(spec.options.get(CHECKPOINTING)),
-                    other_batch,
-                    order,
-                )
+                complexity = (degrees.context, degrees.tensor, checkpoints, other_batch, order)
                 rows.append(RankedLayout(layout, memory, speed, _flags(planner, layout, batching), allowed, complexity))
         except ConfigurationError as unknown:  # Such as a step that cannot be traced with checkpointing.
             notes[f"Some layouts are left out. {unknown.problem}"] = None
@@ -91,7 +85,10 @@ def _is_listed(planner: MemoryPlanner, spec: StrategySpec, degrees: Degrees, mes
     """Whether it can run, and is more than another spelling of a simpler layout."""
     if spec.options.get("hybrid") and not planner.has_groups:
         return False
-    if FAMILIES[spec.family].divides == "state" and mesh.shard * mesh.context == 1:
+    shards = FAMILIES[spec.family].divides == "state"
+    if (shards or degrees.ranks > 1) and not planner.model.can_shard:
+        return False
+    if shards and mesh.shard * mesh.context == 1:
         # With nothing to shard over, FSDP adds only its checkpointing.
         if not spec.options.get(CHECKPOINTING) or spec.options.get("reshard_after_forward") is False:
             return False

@@ -159,7 +159,9 @@ def estimate_speed(
         precision = precision if "precision" in plan.given else description.own_precision
     if "strategy" not in plan.given and plan.world_size > 1:
         with suppress(ConfigurationError):  # Nothing fits, which is not this function's concern.
-            plan = plan.for_memory(Workload(lambda options: description).decide(strategy, plan, machine.memory_limit))
+            plan = plan.for_memory(
+                Workload(lambda options: description).decide(strategy, plan, machine.memory_limit(plan.accelerator))
+            )
         notes.append(f"No strategy was named, so this is for {(plan.memory and plan.memory.chosen) or plan.strategy}.")
     layout = Layout(plan.outcomes.final_strategy(plan.memory), plan.degrees, samples, rounds)
     step, left_out = step_layout(layout, plan.mesh, precision, checkpoints or description.checkpoints)

@@ -56,10 +56,9 @@ class Machine:
             network=None if network is None else _rate(network),
         )
 
-    @property
-    def memory_limit(self) -> int | None:
-        """`device_memory`, or else what the maker gives for the `device_name`."""
-        if self.device_memory or not self.device_name:
+    def memory_limit(self, accelerator: str) -> int | None:
+        """`device_memory`, or else the maker's figure, if the ranks run on the named device or stand in for it."""
+        if self.device_memory or not self.device_name or (self.cuda and accelerator != "cuda"):
             return self.device_memory
         from .speed.devices import find_device
 

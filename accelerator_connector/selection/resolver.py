@@ -135,7 +135,7 @@ class _Resolver:
         )
         if workload:
             on_real_gpus = facts.probed and accelerator == "cuda"  # Their memory is probed only for a model.
-            limit = probe.gpu_memory(facts.variables) if on_real_gpus else facts.machine.memory_limit
+            limit = probe.gpu_memory(facts.variables) if on_real_gpus else facts.machine.memory_limit(accelerator)
             try:
                 if degrees.ranks > 1:
                     decisions = (*outcomes.decisions, workload.check_degrees(strategy, plan))

@@ -28,7 +28,7 @@ from .modules import ModuleDescription
 def memory_of(plan: Plan, device: torch.device) -> int | None:
     """What this process may use of its device. A CPU has a limit only where the machine was described with one."""
     if plan.machine.device_memory or device.type != "cuda":
-        return plan.machine.device_memory if plan.machine.cuda else plan.machine.memory_limit
+        return plan.machine.memory_limit(plan.accelerator)
     fraction = torch.cuda.get_per_process_memory_fraction(device)
     return int(torch.cuda.get_device_properties(device).total_memory * fraction)
 

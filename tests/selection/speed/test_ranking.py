@@ -170,6 +170,7 @@ def test_a_known_device_has_its_makers_memory_unless_another_is_given(name):
     limit = plan(machine=Machine(cuda=1, device_name=name), model="1M").memory.limit
     assert 16e9 <= limit <= 256e9
     assert plan(machine=Machine(cuda=1, device_name=name, device_memory="3GB"), model="1M").memory.limit == 3e9
+    assert plan(machine=Machine(cuda=1, device_name=name), model="1M", accelerator="cpu").memory.limit is None
 
 
 @pytest.mark.parametrize("batch", [(2, 512), [2, 512], "2x512", " 2 X 512 ", ("2", "512"), "2\u00d7512"])

@@ -84,7 +84,7 @@ class Tuning:
         if (pick := self.pick) is None:
             return False
         others = (one for one in self.timed if one is not pick)
-        return any(pick.seconds / one.seconds + one.noise_beside(pick) > 1 + _WIDEST_TIE for one in others)
+        return any(pick.seconds / one.seconds * (1 + one.noise_beside(pick)) > 1 + _WIDEST_TIE for one in others)
 
     @property
     def advice(self) -> Candidate | None:

@@ -2,9 +2,11 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
+from tests.cluster.hosts import job_log, wait_until
 from tests.tuning import scripts
 
 pytestmark = pytest.mark.cluster
@@ -18,3 +20,17 @@ def test_trials_use_every_node_of_the_allocation(cluster):
     assert {trial["status"] for trial in report["trials"]} == {"timed"}
     assert report["trials"][0]["command"].startswith("srun --nodes=2 ")
     assert os.listdir() == before
+
+
+def test_a_stop_signal_ends_the_trial_and_neither_saves_nor_requeues(cluster):
+    os.mkdir("marks")
+    Path("marks/seen").touch()
+    line = f"accelerator-connector tune --steps 1000000 --writable marks {scripts.__file__} allocated"
+    job = cluster.submit(f"--nodes=2 --requeue --wrap='exec {line}'")
+    wait_until(Path("marks/seen").read_text, "the first steps")
+    cluster.run(f"scancel --full --signal=USR1 {job}")
+    wait_until(lambda: not cluster.run(f"squeue --noheader --jobs={job}").stdout, "the end of the job")
+    assert cluster.job(job)["Restarts"] == "0"
+    assert "tune was interrupted" in job_log()
+    assert sorted(os.listdir()) == ["job.log", "marks"]
+    assert "after" not in Path("marks/seen").read_text()

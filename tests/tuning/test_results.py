@@ -27,8 +27,9 @@ def timed(name, simplicity, *steps, **fields):
         ([0.9, 0.95, 1.04, 1.1, 1.2], [1.0] * 5, "ddp", True),
         ([0.7, 0.8, 1.2, 1.5, 1.7], [1.0] * 5, "fsdp", True),
         ([1.0, 1.0, 1.0, 1.0, 60], [1.2] * 5, "ddp", False),
+        ([0.1, 0.2, 1.0, 3, 4], [16.0] * 5, "ddp", False),
     ],
-    ids=["a tie", "a steady gap", "a gap within the noise", "noise hides no large gap", "one slow step"],
+    ids=["a tie", "a steady gap", "a gap within the noise", "noise hides no large gap", "one slow step", "far"],
 )
 def test_the_pick_is_the_simplest_that_ties_with_the_fastest(simple, other, pick, is_noisy):
     tuning = Tuning({}, [timed("fsdp", 1, *other), timed("ddp", 0, *simple)])

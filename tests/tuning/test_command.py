@@ -43,7 +43,7 @@ def test_a_finished_fit_is_timed_on_its_own_ranks_and_its_checkpoints_and_logs_s
     assert list(Path("checkpoints").iterdir())
     report, marks, progress = tune("--steps", "4", "--layouts", "1", "named")
     own, best = report["trials"]
-    assert own["is_own"] and "auto_wrap_policy" in own["flags"]
+    assert own["is_own"] and own["flags"] == "strategy=FSDPStrategy(auto_wrap_policy=...)"
     assert best["flags"] == next(row["flags"] for row in report["ranking"] if row["allowed"])
     assert best["flags"].endswith("batch_size=8")
     assert marks[0] == "ddp_fully_sharded 2 32-true 2 [auto_wrap_policy]"

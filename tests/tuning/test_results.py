@@ -46,6 +46,12 @@ def test_the_printed_command_gives_a_shell_the_same_words_and_devices():
     assert parse({"devices": "1,"}).value("devices") == (1,)
 
 
+def test_the_trainers_flags_and_the_loaders_are_printed_apart():
+    result = TrialResult(Candidate("strategy='ddp', tensor_parallel=2, batch_size=8"), "timed", steps=[1.0, 1.0])
+    *_, flags, _, loader = report.as_text(Tuning({}, [result]), REQUEST, True).splitlines()
+    assert (flags.strip(), loader.strip()) == ("strategy='ddp', tensor_parallel=2", "batch_size=8")
+
+
 def test_the_page_shows_a_report_as_it_is_printed():
     results = [
         timed("ddp", 0, 0.41, 0.42, 0.43, predicted_seconds=0.35, is_own=True),

@@ -49,7 +49,7 @@ class TrialProgress:
             self._shown_at = monotonic()
             self._bar.refresh()
             if self._bar.disable:
-                self._console.print(f"{self._title}: {self._stage}")
+                self._console.print(f"{self._title}: still running ({self._stage})")
 
     def end(self, result: TrialResult) -> None:
         self._bar.remove_task(self._task)

@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from ...selection.explanation.render import WIDTH
+from ...selection.memory.model import size_text
 from ...tuning.messages import Candidate, TrialRequest, without_strategy
 from ...tuning.processes import launcher_for
 from ...tuning.results import TrialResult, Tuning
@@ -42,7 +43,7 @@ def _table(tuning: Tuning, results: list[TrialResult]) -> str:
                 f"{time_text(result.seconds)} ±{result.error:.0%}" if result.steps else result.status,
                 time_text(candidate.predicted_seconds) if candidate.predicted_seconds else "-",
                 f"{tuning.samples / result.seconds:,.1f}" if result.steps and tuning.samples else "-",
-                f"{result.memory / 2**30:.1f} GiB" if result.memory else "-",
+                size_text(result.memory) if result.memory else "-",
                 candidate.flags + ("  (the script's own)" if candidate.is_own and candidate.complexity else ""),
             ]
         )
@@ -62,9 +63,12 @@ def _choice(tuning: Tuning, request: TrialRequest) -> str:
     if pick is own:
         return "\n".join([*lines, "Keep the script as it is: no other layout that was timed is clearly faster."])
     gain = f", {own.seconds / pick.seconds:.2f} times as fast as the script's own" if own else ""
-    lines += [f"Use these flags in the script{gain}:", f"    {pick.candidate.flags}"]
-    if pick.candidate.batch:
-        lines.append("batch_size is the training loader's.")
+    flags, _, batch_size = pick.candidate.flags.partition(", batch_size=")
+    lines += [f"Use these flags in the script{gain}:", f"    {flags}"]
+    if "=..." in flags:
+        lines.append("where ... is the value that the script has now")
+    if batch_size:
+        lines += ["and give the training loader:", f"    batch_size={batch_size}"]
     if command := _command(tuning, request, pick.candidate):
         lines += ["or leave the script as it is, and start it with:", f"    {command}"]
     return "\n".join(lines)

@@ -47,7 +47,9 @@ def rank_layouts(
                 other_batch = layout.batch_size != batching.batch_size
                 allowed = may_split and (batching.varies_batch or not other_batch)
                 complexity = (degrees.context, degrees.tensor, checkpoints, other_batch, order)
-                rows.append(RankedLayout(layout, memory, speed, _flags(planner, layout, batching), allowed, complexity))
+                rows.append(
+                    RankedLayout(layout, memory, speed, layout_flags(planner, layout, batching), allowed, complexity)
+                )
         except ConfigurationError as unknown:  # Such as a step that cannot be traced with checkpointing.
             notes[f"Some layouts are left out. {unknown.problem}"] = None
     rows.sort(key=lambda row: (row.speed.step_seconds, row.complexity))
@@ -120,7 +122,7 @@ def _fitting(
         yield Layout(spec, degrees, size, share // size), found[size]
 
 
-def _flags(planner: MemoryPlanner, layout: Layout, batching: Batching) -> str:
+def layout_flags(planner: MemoryPlanner, layout: Layout, batching: Batching) -> str:
     spec, degrees = layout.strategy, layout.degrees
     if name := name_of(spec):
         strategy = repr(_SHORT_NAMES.get(name, name))

@@ -49,7 +49,7 @@ def measure_hardware(rank: LiveRank) -> tuple[Hardware, Constants, str]:
         text += f", an all-reduce at {network / 1e9:,.2f} GB/s and {latency * 1e3:.2f} ms a call"
         if 1 < per_node < ranks:
             link, latency = all_reduce(per_node, dist.new_subgroups(per_node)[0])
-    name = "CPU" if is_cpu else plan.machine.device_name or device.type
+    name = "CPU" if is_cpu else plan.machine.device_name or f"{device.type} device"
     figures = DeviceFigures(name, "", 0, teraflops, teraflops, teraflops, memory, link / 1e9, memory, 0)
     constants = CONSTANTS._replace(
         matmul_efficiency=1,

@@ -14,7 +14,7 @@ from ...selection.speed.constants import CONSTANTS, Constants
 from ...selection.speed.hardware import Hardware
 from ...selection.speed.job import hardware_of_plan
 from ...selection.speed.layouts import Batching, Layout
-from ...selection.speed.ranking import rank_layouts
+from ...selection.speed.ranking import layout_flags, rank_layouts
 from ...sizing.check import memory_of
 from ...sizing.modules import ModuleDescription
 from ...training.rank import LiveRank
@@ -34,6 +34,13 @@ class ScriptLayout(NamedTuple):
     batching: Batching
     #: The micro-batch and the accumulation, if this trial runs the script's own layout.
     running: tuple[int, int] | None
+
+
+class _ScriptsValue:
+    """Stands in the printed flags for an object of the script's, whose source is not known."""
+
+    def __repr__(self) -> str:
+        return "..."
 
 
 def rank_candidates(rank: LiveRank, skeleton: Skeleton, batch: Any, own: ScriptLayout) -> dict[str, Any] | None:
@@ -88,7 +95,7 @@ def _ranked(
         notes.append(f"tune changes no more than auto would: {own.batching.reason}")
     for row in ranking.rows:
         predicted = {"predicted_seconds": row.speed.step_seconds, "predicted_memory": row.memory.peak}
-        yield _candidate(planner, row.layout, own, row.flags, allowed=row.allowed, **predicted)
+        yield _candidate(planner, row.layout, own, allowed=row.allowed, **predicted)
 
 
 def _unranked(planner: MemoryPlanner, own: ScriptLayout) -> Iterator[Candidate]:
@@ -99,13 +106,10 @@ def _unranked(planner: MemoryPlanner, own: ScriptLayout) -> Iterator[Candidate]:
         other = planner.with_own_options(name)
         if planner.allows(other) and (planner.budget is None or planner.estimate(other).peak <= planner.budget):
             layout = Layout(spec if other.is_same_as(spec) else other, job.degrees, *own.batching[:2])
-            kept = sorted(other.options.keys() - STRATEGIES[name].options.keys())
-            yield _candidate(
-                planner, layout, own, f"strategy={name!r}" + (f" with its {', '.join(kept)}" if kept else "")
-            )
+            yield _candidate(planner, layout, own)
 
 
-def _candidate(planner: MemoryPlanner, layout: Layout, own: ScriptLayout, flags: str, **fields: Any) -> Candidate:
+def _candidate(planner: MemoryPlanner, layout: Layout, own: ScriptLayout, **fields: Any) -> Candidate:
     spec, batch, job = layout.strategy, (layout.batch_size, layout.accumulation), planner.job
     is_planned = spec is planner.spec
     keeps_strategy = is_planned and ("strategy" in job.given if own.running else "strategy" in own.flags)
@@ -114,8 +118,9 @@ def _candidate(planner: MemoryPlanner, layout: Layout, own: ScriptLayout, flags:
     degrees = {**layout.degrees.changes_from(asked), **layout.degrees.changes_from(job.degrees)}
     other_batch, name = layout.batch_size != own.batching.batch_size, name_of(spec)
     is_open = name and not other_batch and own.flags.keys().isdisjoint(["strategy", *degrees])
+    shown = spec._replace(options={name: plain.get(name, _ScriptsValue()) for name in spec.options})
     return Candidate(
-        flags,
+        layout_flags(planner, layout._replace(strategy=shown), own.batching),
         None if keeps_strategy else spec.family,
         plain,
         sorted(spec.options.keys() - plain.keys()),

@@ -98,6 +98,8 @@ class TrialRank:
         device = self.rank.device
         if device.type in ("cuda", "mps"):
             torch.accelerator.synchronize(device)
+        if device.type == "cuda" and not self._step_ends:  # Measuring the device has taken memory too.
+            torch.cuda.reset_peak_memory_stats(device)
         self._step_ends.append(perf_counter())
         self.tell("step", number=self.steps_taken)
         if self.steps_taken == WARM_UP_STEPS + self.request.steps:

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.processes import ROOT, STARTUP
+
 # Set before torch loads, here and in every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 if "torch" in sys.modules:  # The simulated GPUs load it earlier, and spawned ranks take their caller's count.
@@ -19,9 +21,16 @@ os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["
 with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+#: What Python itself does at exit is their subject, so their processes start without `STARTUP`.
+ABOUT_EXIT = [ROOT / "tests" / name for name in ("launchers/test_exit.py", "compat/test_cpython.py")]
+
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="a skip is a failure, except for want of a GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "preload(library): spawned ranks start with it imported; see fork_servers.py")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,6 +56,20 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Around the test's fixtures too, since those of a module may spawn the ranks."""
+    libraries = {marker.args[0] for marker in item.iter_markers("preload")}
+    if not item.get_closest_marker("cuda"):  # DeepSpeed picks its kind of device as it loads.
+        libraries |= {marker.args[0] for marker in item.iter_markers("backend")} & {"deepspeed"}
+    if not libraries:
+        return (yield)
+    from tests.fork_servers import preloading
+
+    with preloading(libraries):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
     may_skip = item.get_closest_marker("cuda") and "SIMULATED_CUDA_LIBRARY" not in os.environ
@@ -60,6 +83,14 @@ def pytest_runtest_makereport(item, call):
 def _keep_module_fixtures_out_of_the_checkout(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("module"))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _start_python_quickly(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path not in ABOUT_EXIT:  # It comes last, since the simulated GPUs have a sitecustomize of their own.
+            patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)])))
         yield
 
 

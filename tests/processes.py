@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+#: On PYTHONPATH, it makes Python import torch and exit sooner.
+STARTUP = ROOT / "tests" / "startup"
 #: The limit of any wait that only a hang would reach, even on a slow and busy machine. A planted hang lasts 600 s.
 HANG_SECONDS = 400
 

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.processes import HANG_SECONDS, ROOT, run, started
+from tests.processes import HANG_SECONDS, ROOT, STARTUP, run, started
 
 SCRIPT = ROOT / "scripts" / "slurm-cluster.sh"
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -44,7 +44,7 @@ class Cluster:
     def _command(self, line, host):
         variables = {
             "PATH": f"{Path(sys.executable).parent}:{SYSTEM_PATH}",
-            "PYTHONPATH": ROOT,
+            "PYTHONPATH": f"{ROOT}:{STARTUP}",
             **{name: os.environ[name] for name in _PASSED_ON},
         }
         settings = [f"{name}={value}" for name, value in variables.items()]

@@ -10,7 +10,7 @@ from tests.cuda.gpus import IS_SIMULATED
 from tests.ranks import rank_tests
 from tests.strategies.model_parallel.models import MODELS, PLAIN_PLAN, Task, check
 
-pytestmark = [pytest.mark.cuda, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cuda, pytest.mark.timeout(600), pytest.mark.preload("transformers")]
 
 
 def trains(kind, tensor, context, ranks, model, optimizer):

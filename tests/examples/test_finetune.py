@@ -13,6 +13,7 @@ import torch
 from accelerator_connector import ConfigurationError, launch
 from tests.processes import ROOT
 
+pytestmark = pytest.mark.preload("transformers")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 SCRIPT = ROOT / "examples" / "finetune.py"

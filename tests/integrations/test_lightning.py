@@ -27,7 +27,10 @@ from tests.integrations.models import QUIET, Manual, Model, data, fit, global_ba
 from tests.launchers.support import forks
 from tests.ranks import rank_tests
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+    pytest.mark.preload("transformers"),
+]
 SETTINGS = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1}
 
 

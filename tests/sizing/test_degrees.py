@@ -12,7 +12,7 @@ from tests.sizing.models import Sized
 from tests.sizing.test_advice import tokens
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preload("transformers")]
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "vocab_size": 512}
 LONG = 512

@@ -13,7 +13,7 @@ from accelerator_connector import ConfigurationError, Runtime, Trainer, TrainMod
 from tests.ranks import Cases, rank_tests
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preload("transformers")]
 CASES = Cases()
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 PROMPTS = torch.tensor([[5, 6, 7, 5, 6], [9, 3, 9, 3, 4], [8, 8, 2, 4, 11]])

@@ -17,6 +17,7 @@ from tests.helpers import Regression, assert_same_weights, loader, quiet_trainer
 from tests.ranks import Cases, on_ranks, rank_tests
 from tests.training import metric_cases
 
+pytestmark = pytest.mark.preload("transformers")
 CASES = Cases(metric_cases.CASES)
 
 

@@ -21,7 +21,7 @@ from tests.ranks import Cases, rank_tests
 from tests.strategies.test_generation import PROMPTS, llama
 
 torchmetrics = pytest.importorskip("torchmetrics")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preload("transformers")]
 CASES = Cases()
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 ROWS = torch.arange(13.0)[:, None]

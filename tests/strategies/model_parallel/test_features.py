@@ -37,7 +37,7 @@ from .models import (
     samples,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.preload("transformers")]
 
 CASES = Cases()
 TENSOR, CONTEXT = {"tensor_parallel": 2}, {"context_parallel": 2}

@@ -24,7 +24,7 @@ from .models import (
     users_loss,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.preload("transformers")]
 
 #: Name -> the strategy's class and options, and the degrees of tensor and context parallel.
 ON_TWO = {"tensor": (DDPStrategy, {}, 2, 1), "context": (DDPStrategy, {}, 1, 2)}

@@ -19,7 +19,7 @@ from tests.training.checkpoints.hf_models import (
     with_lora,
 )
 
-pytestmark = pytest.mark.slow  # Importing transformers takes seconds.
+pytestmark = [pytest.mark.slow, pytest.mark.preload("transformers")]
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
 SCALES = [{"lora_alpha": 32}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 1}}]

@@ -22,6 +22,7 @@ from tests.training.checkpoints import hf_models as hf
 from tests.training.checkpoints.helpers import assert_same, box_of, on_threads
 from tests.training.checkpoints.test_released_formats import RELEASED, Tied, loader, wave
 
+pytestmark = pytest.mark.preload("transformers")
 FROZEN = {"layers.3.weight", "layers.3.bias"}
 
 

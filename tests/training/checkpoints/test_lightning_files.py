@@ -15,7 +15,10 @@ from tests.helpers import assert_same_weights, loader, quiet_trainer
 from tests.integrations.models import QUIET, Model
 from tests.ranks import rank_tests
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+    pytest.mark.preload("transformers"),
+]
 
 
 class Tied(Model):

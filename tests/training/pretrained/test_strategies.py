@@ -19,7 +19,7 @@ from tests.processes import ROOT, python
 from tests.ranks import rank_tests
 from tests.training.pretrained.models import DECODER, TOKENS, counting_reads, loaded, save, with_mean_rows
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preload("transformers")]
 
 
 def own(name):

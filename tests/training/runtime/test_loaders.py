@@ -11,6 +11,8 @@ from accelerator_connector import Runtime
 from tests.helpers import Regression, assert_same_weights, dataset, loader, train_plainly
 from tests.ranks import Cases, rank_tests
 
+pytestmark = pytest.mark.preload("transformers")
+
 
 def prepared(strategy, samples):
     runtime, model = Runtime(strategy=strategy, accelerator="cpu"), Regression()

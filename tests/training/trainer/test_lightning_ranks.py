@@ -17,7 +17,10 @@ from tests.helpers import assert_same_weights, quiet_trainer
 from tests.ranks import on_ranks, rank_tests
 from tests.training.trainer.lightning_models import lightning_trainer, run_all_stages
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchmetrics")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchmetrics"),
+    pytest.mark.preload("transformers"),
+]
 SETTINGS = {"max_epochs": 4, "gradient_clip_val": 0.5}
 #: Filled by the fixture `reference`, before the cases that hold it are sent to the ranks.
 REFERENCE = []

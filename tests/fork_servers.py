@@ -3,6 +3,7 @@
 A library reads its variables as it loads, so a test that sets one, such as HF_ENDPOINT, must not preload it.
 """
 
+import atexit
 import contextlib
 import os
 from functools import cache
@@ -32,6 +33,7 @@ class LibraryServer(ForkServer):
     def __init__(self, libraries):
         super().__init__()
         self._libraries = libraries
+        atexit.register(self.stop)
 
     def start_supervisor(self, main, variables, caller):
         super().start_supervisor(serve, {**variables, "PRELOADED_LIBRARIES": self._libraries}, caller)
@@ -45,9 +47,8 @@ def serve():
     libraries = os.environ["PRELOADED_LIBRARIES"].split()
     modules = [name for library in libraries for name in MODULES[library]]
     preload()
-    with setting(
-        {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", **({"DS_ACCELERATOR": "cpu"} if "deepspeed" in libraries else {})}
-    ):
+    device = {"DS_ACCELERATOR": "cpu"} if "deepspeed" in libraries else {}
+    with setting({"PYTORCH_NVML_BASED_CUDA_CHECK": "1", **device}):
         for name in ["pytest", "accelerator_connector.strategies.fully_sharded.engine", *modules]:
             with contextlib.suppress(ModuleNotFoundError):  # The tests that need it are skipped.
                 import_without_gc(name)

@@ -29,10 +29,6 @@ def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="a skip is a failure, except for want of a GPU")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "preload(library): spawned ranks start with it imported; see fork_servers.py")
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """The imported libraries stay to the end, so the garbage collector is spared its passes over them."""

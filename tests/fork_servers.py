@@ -20,7 +20,8 @@ MODULES = {
         *(f"transformers.models.{name}.modeling_{name}" for name in ("auto", "llama", "qwen3", "mistral", "gpt2")),
         *("peft", "torchmetrics"),
     ],
-    "deepspeed": ["accelerator_connector.strategies.deepspeed.engine"],
+    # DeepSpeed imports the second as an engine starts, and with it torch's compiler.
+    "deepspeed": ["accelerator_connector.strategies.deepspeed.engine", "deepspeed.runtime.zero.muon.muon_optimizer"],
 }
 
 

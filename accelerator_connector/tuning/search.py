@@ -1,10 +1,12 @@
 """Runs the trials in turn: the script's own layout, which also ranks the others, and then the best of those."""
 
+import signal
 from dataclasses import replace
 from typing import Any, Protocol
 
 from .._utils.text import counted
 from ..errors import ConfigurationError
+from ..selection.catalog import STOP_SIGNALS
 from .messages import FEWEST_STEPS, WARM_UP_STEPS, Candidate, TrialRequest, without_strategy
 from .processes import TrialProcess
 from .results import TrialResult, TrialStatus, Tuning
@@ -109,6 +111,8 @@ class LayoutSearch:
                     event = {"topic": "ended", "status": 1, "reason": "the trial's process ended without a report"}
             except TimeoutError:
                 event = {"topic": "timed out"}
+        if event["topic"] == "ended" and not event["reason"] and event["status"] - 128 in STOP_SIGNALS:
+            signal.raise_signal(event["status"] - 128)  # SLURM signals a job's steps, and not its batch script.
         if event["topic"] == "refused":
             if candidate is _OWN:
                 raise ConfigurationError(event["reason"], "")

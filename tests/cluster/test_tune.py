@@ -28,8 +28,8 @@ def test_a_stop_signal_ends_the_trial_and_neither_saves_nor_requeues(cluster):
     line = f"accelerator-connector tune --steps 1000000 --writable marks {scripts.__file__} allocated"
     job = cluster.submit(f"--nodes=2 --requeue --wrap='exec {line}'")
     wait_until(Path("marks/seen").read_text, "the first steps")
-    cluster.run(f"scancel --full --signal=USR1 {job}")
-    wait_until(lambda: not cluster.run(f"squeue --noheader --jobs={job}").stdout, "the end of the job")
+    cluster.run(f"scancel --signal=USR1 {job}")
+    wait_until(lambda: not cluster.run(f"squeue --noheader --jobs={job}").stdout, "the end of the job", 60)
     assert cluster.job(job)["Restarts"] == "0"
     assert "tune was interrupted" in job_log()
     assert sorted(os.listdir()) == ["job.log", "marks"]

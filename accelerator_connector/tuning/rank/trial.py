@@ -53,6 +53,8 @@ class TrialRank:
             threading.Event().wait()
 
     def fail(self, error: BaseException) -> NoReturn:
+        if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128:  # A stop signal.
+            abort(error.code)
         traceback.print_exception(error)
         report_error(error)
         abort(1)

@@ -12,14 +12,16 @@ from tests.tuning import scripts
 pytestmark = pytest.mark.cluster
 
 
-def test_trials_use_every_node_of_the_allocation(cluster):
+def test_trials_and_the_printed_command_use_every_node_of_the_allocation(cluster):
     line = f"accelerator-connector tune --json --steps 2 --layouts 1 {scripts.__file__} allocated"
     before = os.listdir()
     report = json.loads(cluster.run(f"salloc --nodes=2 --ntasks-per-node=2 {line}", timeout=300).stdout)
     assert report["job"].startswith("4 cpu ranks on 2 nodes")
     assert {trial["status"] for trial in report["trials"]} == {"timed"}
-    assert report["trials"][0]["command"].startswith("srun --nodes=2 ")
     assert os.listdir() == before
+    trained = cluster.run(f"salloc --nodes=2 --ntasks-per-node=2 {report['trials'][-1]['command']}", timeout=300)
+    assert "2 nodes" in trained.stderr
+    assert os.listdir("checkpoints")
 
 
 def test_a_stop_signal_ends_the_trial_and_neither_saves_nor_requeues(cluster):

@@ -14,6 +14,7 @@ from ..selection.explanation.render import columns
 from ..selection.flags.fixes import Flags
 from ..selection.flags.parser import parse
 from ..selection.machine import machine_from_text
+from ..selection.outcomes import Decision, MemoryDecision
 from ..selection.plan import Plan, json_safe
 from ..selection.resolver import MissingAddress, resolve_with_objects
 from .flags import add_flags, given_flags
@@ -86,7 +87,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     except ConfigurationError as refused:
         chart, ranking = _chart(workload, None), _ranking(workload, None)
         # There is a chart if only the memory stage refused. It shows by how much, beside the plan without a model.
-        so_far = chart and resolve_with_objects(flags, env, machine).plan
+        so_far = chart and _as_refused(resolve_with_objects(flags, env, machine).plan, chart)
         _write_page(arguments.html, so_far, chart, ranking, refused, [])
         if arguments.json:
             ranked = ranking and json_safe(ranking.to_dict())
@@ -123,6 +124,12 @@ def _explain(arguments: argparse.Namespace) -> int:
         print(flush=True, end="" if arguments.json else "\n")
         raise _AlreadyInJson(refusal.problem, refusal.fix)
     return 0
+
+
+def _as_refused(plan: Plan, chart: "Chart") -> Plan:
+    """The plan with a last step that leads to the refusal."""
+    step = Decision("memory", None, "refused", "The model does not run with these flags, as the top of the page says.")
+    return plan.for_memory(MemoryDecision(step, None, chart.bars[0].estimate, chart.limit, chart.headroom))
 
 
 def _write_page(path: str | None, *content: Any) -> None:

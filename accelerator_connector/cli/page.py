@@ -1,6 +1,7 @@
 """`explain --html`: one page that needs no other file and runs no script."""
 
 import os
+import re
 from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
@@ -16,6 +17,7 @@ from ..selection.plan import Plan
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MOST_RANKS_IN_A_NODE = 16
 _MOST_LAYOUTS = 8
+_SENTENCE_END = re.compile(r"\n|(?<=\.) (?=[A-Z])")
 
 Blocks = Sequence[tuple[str, Sequence[str]]]
 
@@ -32,7 +34,7 @@ def write_page(
     title = "Refused" if refusal or not plan else render.headline(plan)
     body = [f"<h1>{escape(title)}</h1>"]
     if refusal:
-        body.append(f'<div class="refusal">{_paragraphs(str(refusal).splitlines())}</div>')
+        body.append(f'<div class="refusal">{_paragraphs(_SENTENCE_END.split(str(refusal)))}</div>')
     if ranking:
         body.append(_section(ranking.title, _ranking(ranking, plan.memory.advice if plan and plan.memory else "")))
     if chart:
@@ -42,7 +44,8 @@ def write_page(
         body.append(_section("Decision path", _decision_path(plan)))
         body.append(_section("Where every rank runs", _nodes(plan) or _table(blocks["Where every rank runs"])))
         body += [_section("Groups", _table(blocks["Groups"]))] if "Groups" in blocks else []
-        body.append(_section("Values and their sources", _table(blocks["Plan"])))
+        values = [row for row in blocks["Plan"] if not (refusal and row == ("strategy", plan.strategy, "auto"))]
+        body.append(_section("Values and their sources", _table(values)))
         extras = [("Warnings", plan.warnings), ("Notes", plan.notes), *extras]
     body += [_section(heading, _paragraphs(lines)) for heading, lines in extras if lines]
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
@@ -111,7 +114,7 @@ def _ranking(table: RankingTable, advice: str) -> str:
     lines = [f'<div class="layout small">{header}<span></span><span class="size">memory</span></div>'] if shown else []
     for each in shown:
         share, error = each.row.speed.tokens_per_second / span, each.row.speed.error
-        flags = " ".join(f"<span>{escape(flag)}</span>" for flag in each.row.flags.replace(", ", ",\n").splitlines())
+        flags = escape(each.row.flags).replace("(", "(<wbr>")
         lines.append(
             f'<div class="layout{" planned" * (each.mark == "plan")}"><span class="stage">{each.place}</span>'
             f'<span class="flags">{flags}{f" <em>{each.mark}</em>" if each.mark else ""}</span>'

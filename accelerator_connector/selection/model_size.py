@@ -16,6 +16,7 @@ _SCALES = {"k": 3, "thousand": 3, "m": 6, "million": 6, "b": 9, "bn": 9, "billio
 # Transformers have about 12 x layers x width^2 parameters, and are about 128 times as wide as they are deep.
 _PARAMETERS_PER_LAYERS_CUBED = 12 * 128**2
 _USUAL_VOCABULARY = 50_000
+_GIVE_THE_SHAPE = "Its config, or a ModelSize with its shape, is more exact."
 
 
 @dataclass(frozen=True, init=False)
@@ -102,7 +103,7 @@ def shape_of_size(size: ModelSize) -> TransformerShape:
     notes = []
     shape = {"layers": layers, "hidden": hidden, "ffn": ffn, "vocab": vocab}
     if guessed := [f"{name}={value:.0f}" for name, value in shape.items() if getattr(size, name) is None]:
-        notes.append(f"The model is taken to be a dense transformer with {', '.join(guessed)}. Give its shape.")
+        notes.append(f"The model is taken to be a dense transformer with {', '.join(guessed)}. {_GIVE_THE_SHAPE}")
     if size.layers and size.hidden and size.ffn:
         blocks = min(blocks, layers * (projections + (widenings + 1) * hidden * ffn))
         if total > 1.25 * (blocks + 2 * head):

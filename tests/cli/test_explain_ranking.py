@@ -29,7 +29,7 @@ def test_text_json_and_page_show_the_same_ranking(explain):
         speed, error = f"{float(format(row['tokens_per_second'], '.3g')):,.0f}", f"{row['error']:.0%}"
         memory = f"{row['memory'] / 1e9:.3g} GB"
         assert f"{speed} +/-{error} {memory} {mark} {row['flags']}" in text
-        assert f"{row['flags']} {mark} {speed} \u00b1{error} {memory}" in Page("plan.html").text
+        assert f"{row['flags']} {mark} {speed} \u00b1{error} {memory}" in Page("plan.html").text.replace("( ", "(")
     assert "The network is unknown" in text and "The network is unknown" in Page("plan.html").text
 
 
@@ -55,6 +55,7 @@ def test_a_refusal_comes_with_the_layouts_that_would_fit(explain):
     out, err = explain(*words, "--html", "plan.html", status=2)
     assert "Layouts that fit" in out and "tensor_parallel=" in out and "No strategy that auto chooses from" in err
     assert "tensor_parallel=" in Page("plan.html").text
+    assert (steps("plan.html")["strategy"], steps("plan.html")["memory"]) == ("auto", "refused")
     assert json.loads(explain(*words, "--json", status=2).out)["ranking"]["layouts"]
     assert "tensor_parallel" in explain(*words, "--global-batch-size", "32").out.partition("Why")[0]
 

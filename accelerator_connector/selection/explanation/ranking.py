@@ -59,7 +59,7 @@ class RankingTable(NamedTuple):
         if len(shown) < len(rows):
             notes.append(f"{len(shown)} of {len(rows):,} are shown; higher degrees only where they beat lower ones.")
         if any(each.mark == "advice" for each in shown):
-            notes.append("Advice changes the degrees or the loader's batch_size, and keeps the samples of a step.")
+            notes.append("Advice is what auto may not take here. It has the same samples in a step.")
         assumed = [note for each in shown for note in each.row.speed.notes]
         return list(dict.fromkeys([*notes, *self.ranking.notes, *assumed]))
 

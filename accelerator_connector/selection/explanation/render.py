@@ -144,9 +144,9 @@ def _values(plan: PlanFields) -> Rows:
 def shown_decisions(plan: PlanFields) -> list[Decision]:
     """The decisions in the plan's own terms, so that no step names a value that a later one replaced."""
     outcomes = {"layout": counted(plan.world_size, "rank"), "precision": plan.precision}
-    steps = []
+    steps, is_auto = [], "strategy" not in plan.given
     for step in plan.decisions:
-        if step.table == "strategy" and plan.memory and plan.memory.chosen not in (None, step.outcome):
+        if step.table == "strategy" and plan.memory and is_auto and plan.memory.decision.outcome != step.outcome:
             tables = "memory and speed rows" if plan.memory.layout else "memory row"
             step = step._replace(
                 outcome="auto", reason=f"No strategy was named, so the model decides: see the {tables}."

@@ -29,6 +29,8 @@ def shown(value: object, with_options: bool = False) -> str:
     if isinstance(value, list | tuple) and len(value) <= 16:
         items = ", ".join(map(shown, value))
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, set | frozenset) and 0 < len(value) <= 16:
+        return f"{{{', '.join(sorted(map(shown, value)))}}}"
     if isinstance(value, type):
         return value.__name__
     if hasattr(value, "family") or hasattr(value, "topology") or type(value).__repr__ is object.__repr__:

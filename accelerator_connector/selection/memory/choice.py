@@ -74,7 +74,9 @@ class Workload:
         if self.first_planner is None:
             self.first_planner, self.first_choice = planner, choice
         if self.global_batch_size and not (batching.varies_batch and choice and choice.taken):
-            accumulation_for(self.global_batch_size, batching.batch_size, job.mesh.data_shards, self.accumulation)
+            accumulation_for(
+                self.global_batch_size, batching.batch_size, job.mesh.data_shards, self.accumulation, job.world_size
+            )
         return _decide(planner, may_change, choice)
 
     def _batching(self, model: ModelDescription) -> Batching:
@@ -100,16 +102,18 @@ def _decide(planner: MemoryPlanner, may_change: bool, choice: SpeedChoice | None
         return _least_sharding(planner, may_change)
     speed, ranking, taken, advice = choice
     if taken is None or ranking is None:
-        return _least_sharding(planner, may_change)._replace(speed=speed, ranking=ranking, advice=advice)
+        planner = planner.for_batch(ranking.batching.batch_size) if ranking else planner
+        return _least_sharding(planner, may_change, advice)._replace(speed=speed, ranking=ranking, advice=advice)
     row = MEMORY.find_lazily({"limit": "known" if planner.limit else "unknown", "asked": "by_speed"}.__getitem__)
-    reason = " ".join([row.reason, _has(planner, f"needs {size_text(taken.memory.peak)}"), *taken.memory.notes])
+    reason = " ".join([row.reason, _has(planner, f"needs {size_text(taken.memory.peak)}")])
     decision = Decision(MEMORY.name, row.id, f"{counted(len(ranking.rows), 'layout')} ranked", reason)
     name = name_of(taken.layout.strategy) or taken.layout.strategy.name
     limits = (planner.limit, planner.headroom)
     return MemoryDecision(decision, name, taken.memory, *limits, "", speed, ranking, taken.layout, advice)
 
 
-def _least_sharding(planner: MemoryPlanner, may_change: bool) -> MemoryDecision:
+def _least_sharding(planner: MemoryPlanner, may_change: bool, advice: str = "") -> MemoryDecision:
+    """`advice` names a ranked layout that would fit, if the plan's does not."""
     planned, limit, budget = planner.planned_name, planner.limit, planner.budget
     candidates = [planned, *filter(planner.allows, planner.sharding_strategies())] if may_change else [planned]
     # An estimate may run the user's step, so each is made only when the table asks about it.
@@ -134,14 +138,15 @@ def _least_sharding(planner: MemoryPlanner, may_change: bool) -> MemoryDecision:
         lowest = min(candidates, key=peak)
         remedies = Remedies(planner, budget or 0)
         problem = f"{row.reason} {_shortfall(planner, lowest, estimates[lowest])} [{MEMORY.name} table, row {row.id}]"
-        fix = f"{remedies.text('fit', estimates[lowest])} {row.outcome.fix}"
+        fix = f"{remedies.text('fit', estimates[lowest], advice)} {row.outcome.fix}"
         raise Refused(problem, fix, map(remedies.changes, remedies.found))
 
     name = planned if row.outcome == AS_PLANNED else row.outcome
     estimate, warning = estimates[name], ""
     if budget is not None and estimate.peak > budget:
-        warning = f"{_shortfall(planner, name, estimate)} {Remedies(planner, budget).text('fit', estimate)}"
+        warning = f"{_shortfall(planner, name, estimate)} {Remedies(planner, budget).text('fit', estimate, advice)}"
     needs = "needs " + ", ".join([f"{size_text(each.peak)} under {other}" for other, each in estimates.items()])
+    needs += ", which takes some of the headroom" if warning and may_change else ""
     decision = Decision(MEMORY.name, row.id, name, " ".join([row.reason, _has(planner, needs), *estimate.notes]))
     chosen = None if "strategy" in planner.job.given else name
     return MemoryDecision(decision, chosen, estimate, limit, planner.headroom, warning)

@@ -75,6 +75,10 @@ class MemoryPlanner:
         job = replace(self.job, precision=precision, given=given)
         return MemoryPlanner(self.spec, job, model, self.limit, self._setup.accumulates, self._setup.batch_size)
 
+    def for_batch(self, batch_size: int) -> "MemoryPlanner":
+        """The planner for another micro-batch than the example batch."""
+        return MemoryPlanner(self.spec, self.job, self.model, self.limit, self._setup.accumulates, batch_size)
+
     def with_own_options(self, name: str, **more: object) -> StrategySpec:
         """The named strategy, with those of the plan's options that it has too and that leave its sharding as it is."""
         spec, own = STRATEGIES[name], self.spec.options

@@ -181,14 +181,18 @@ class Remedies:
             changes = {"strategy": name_of(spec) or spec.build(), **changes}
         return changes
 
-    def text(self, promise: str, quoted: MemoryEstimate) -> str:
-        """Each remedy with its figure. `promise` is what they would do, such as "fit". It follows `quoted`'s total."""
+    def text(self, promise: str, quoted: MemoryEstimate, advice: str = "") -> str:
+        """Each remedy with its figure. `promise` is what they would do, such as "fit". It follows `quoted`'s total.
+
+        `advice` names a ranked layout that does so too.
+        """
         if self.found:
             first = f"What would {promise}: {'; '.join(map(self._describe, self.found))}."
             if self._model.checkpointing_is_a_flag and any(CHECKPOINTING in self.changes(each) for each in self.found):
                 first += f" Checkpointing is --activation-checkpointing here, and {HOW_TO_CHECKPOINT} in a script."
+            first = f"{advice} {first}".strip()
         else:
-            first = f"No change of strategy or of the number of devices would {promise}; try larger devices."
+            first = advice or f"No change of strategy or of the number of devices would {promise}; try larger devices."
         if others := "; ".join(self._other_training()):
             first += f" If what is trained may change: {others}."
         if (activations := quoted.activations) is None:

@@ -35,9 +35,10 @@ def choose_layout(planner: MemoryPlanner, may_change: bool, batching: Batching) 
         row = SPEED.find(case)
         return SpeedChoice(Decision(SPEED.name, row.id, AS_PLANNED, f"{row.reason} {unknown.problem} {unknown.fix}"))
     ranking = ranking._replace(notes=(*notes, *ranking.notes))
-    allowed = [each for each in ranking.rows if each.allowed]
     if planner.job.world_size == 1:  # It starts without the process group that another strategy would need.
-        allowed = [each for each in allowed if each.layout.strategy is planner.spec]
+        rows = (each._replace(allowed=each.allowed and each.layout.strategy is planner.spec) for each in ranking.rows)
+        ranking = ranking._replace(rows=tuple(rows))
+    allowed = [each for each in ranking.rows if each.allowed]
     taken = simplest_of_the_fastest(allowed) if allowed else None
     standing = "none" if taken is None else "fastest_is_simplest" if taken is allowed[0] else "simpler_ties"
     row = SPEED.find({**case, "speed": "known", "allowed_layouts": standing})
@@ -45,11 +46,10 @@ def choose_layout(planner: MemoryPlanner, may_change: bool, batching: Batching) 
         planned = ranking.find(planner.spec, planner.job.degrees, ranking.batching.batch_size)
         advice = _advice(ranking, planned, planner, may_change)
         return SpeedChoice(Decision(SPEED.name, row.id, AS_PLANNED, row.reason), ranking, None, advice)
-    figures = f"{taken.speed.rate_text} {ranking.unit} a second"
-    if taken is not allowed[0]:
-        behind = 1 - taken.speed.tokens_per_second / allowed[0].speed.tokens_per_second
-        figures += f", which is {behind:.0%} less where up to {allowed[0].margin:.0%} is within the error"
-    decision = Decision(SPEED.name, row.id, taken.flags, f"{row.reason} It is {taken.flags}, at about {figures}.")
+    reason = f"{row.reason} It is {taken.flags}, at about {taken.speed.rate_text} {ranking.unit} a second."
+    if (behind := 1 - taken.speed.tokens_per_second / allowed[0].speed.tokens_per_second) >= 0.005:
+        reason += f" That is {behind:.0%} below the fastest, and up to {allowed[0].margin:.0%} is a tie."
+    decision = Decision(SPEED.name, row.id, taken.flags, reason)
     return SpeedChoice(decision, ranking, taken, _advice(ranking, taken, planner, may_change))
 
 
@@ -66,8 +66,11 @@ def _advice(ranking: Ranking, running: RankedLayout | None, planner: MemoryPlann
     if running:
         outcome = f"be about {best.speed.tokens_per_second / running.speed.tokens_per_second - 1:.0%} faster"
     advice = f"With the same {ranking.samples:,} samples in a step, {best.flags} would {outcome}."
-    if not may_change or best.allowed or not job.given.isdisjoint(best.layout.degrees.changes_from(job.degrees)):
+    changes_a_named_degree = not job.given.isdisjoint(best.layout.degrees.changes_from(job.degrees))
+    needs_a_group = job.world_size == 1 and best.layout.strategy is not planner.spec
+    if not may_change or best.allowed or changes_a_named_degree or needs_a_group:
         return advice
     if batching.global_batch_size is None:
-        return f"{advice} auto may take such a layout only under global_batch_size={ranking.samples}."
+        instead = ", in place of accumulate_grad_batches" * (batching.accumulation > 1)
+        return f"{advice} auto may take such a layout only under global_batch_size={ranking.samples}{instead}."
     return f"{advice} {batching.reason}".strip()

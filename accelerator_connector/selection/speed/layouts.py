@@ -36,7 +36,9 @@ class Batching(NamedTuple):
         return self.samples(data_shards) > self.batch_size * data_shards
 
 
-def accumulation_for(global_batch_size: int, batch_size: int | None, shards: int, requested: int | None) -> int:
+def accumulation_for(
+    global_batch_size: int, batch_size: int | None, shards: int, requested: int | None, ranks: int = 0
+) -> int:
     """The rounds in an accumulation window of `global_batch_size` samples."""
     if batch_size is None:
         raise ConfigurationError(
@@ -45,7 +47,8 @@ def accumulation_for(global_batch_size: int, batch_size: int | None, shards: int
         )
     per_round = batch_size * shards
     accumulation, rest = divmod(global_batch_size, per_round)
-    arithmetic = f"the loader's batch_size {batch_size} x {counted(shards, 'rank')} = {per_round}"
+    readers = counted(shards, "data shard" if ranks > shards else "rank")
+    arithmetic = f"the loader's batch_size {batch_size} x {readers} = {per_round}"
     if rest:
         nearest = [size for size in (accumulation * per_round, (accumulation + 1) * per_round) if size]
         fix = f"Use global_batch_size={' or '.join(map(str, nearest))}, or another batch_size."

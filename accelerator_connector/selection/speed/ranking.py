@@ -133,6 +133,7 @@ def layout_flags(planner: MemoryPlanner, layout: Layout, batching: Batching) -> 
     flags = {"strategy": strategy, **degrees.changes_from(Degrees()), **degrees.changes_from(planner.job.degrees)}
     if layout.batch_size != batching.batch_size:
         flags["batch_size"] = layout.batch_size
-    if batching.global_batch_size is None and layout.accumulation != batching.accumulation:
+    # Under a global_batch_size the accumulation follows, unless the user gave one that it must agree with.
+    if layout.accumulation != batching.accumulation and not (batching.global_batch_size and batching.varies_batch):
         flags["accumulate_grad_batches"] = layout.accumulation
     return ", ".join(f"{name}={value}" for name, value in flags.items())

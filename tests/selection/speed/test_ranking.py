@@ -5,6 +5,7 @@ import time
 from itertools import product
 
 import pytest
+from torch.nn import Linear
 
 from accelerator_connector import ConfigurationError, Machine, ModelSize, estimate_memory, estimate_speed
 from accelerator_connector.selection.speed.devices import MODELS
@@ -140,9 +141,9 @@ def test_a_named_strategy_stays_and_is_ranked_among_the_others(name):
 
 
 def test_the_options_that_the_user_gave_are_kept_in_the_advice():
-    strategy = FSDPStrategy(auto_wrap_policy={"Block"}, hybrid=True)
+    strategy = FSDPStrategy(auto_wrap_policy={Linear}, hybrid=True)
     rows = planned(MIDDLE, (1, 2048), 2, strategy=strategy).memory.ranking.rows
-    assert all(("auto_wrap_policy={'Block'}" in row.flags) == ("FSDP" in row.flags) for row in rows)
+    assert all(("auto_wrap_policy={Linear}" in row.flags) == ("FSDP" in row.flags) for row in rows)
     assert not any("'fsdp" in row.flags for row in rows)
 
 
@@ -150,6 +151,7 @@ def test_one_rank_keeps_its_strategy():
     job = {"machine": NODE, "model": ModelSize("1B"), "devices": 1, "precision": "bf16-mixed"}
     found = plan(**job, batch=(1, 128), global_batch_size=8)
     assert (found.strategy, found.memory.layout.batch_size) == ("single_device", 8)
+    assert {row.allowed for row in found.memory.ranking.rows if "FSDP" in row.flags} == {False}
     with pytest.raises(ConfigurationError, match="activation_checkpointing=True"):
         plan(**job, batch=(16, 2048))
 
@@ -200,3 +202,21 @@ def test_ranking_70b_on_1024_gpus_is_quick_and_needs_no_torch():
     program = "import sys; from accelerator_connector import Machine, resolve;"
     program += "print(resolve(model='7B', batch=(1, 512), machine=Machine(cuda=8, device_name='H100')).explain());"
     assert "Layouts that fit" in python("-c", program + "assert 'torch' not in sys.modules").stdout
+
+
+def test_a_refusal_names_the_smaller_micro_batch_that_fits():
+    job = {"machine": NODE, "model": "7B", "precision": "bf16-mixed"}
+    fix = refusal(**job, batch=(64, 4096)).fix
+    assert "batch_size=2, accumulate_grad_batches=32 would fit" in fix and "global_batch_size=512" in fix
+    assert "larger devices" not in fix and plan(**job, batch=(64, 4096), global_batch_size=512).memory.layout
+
+
+def test_advice_agrees_with_an_accumulation_that_was_given_beside_a_global_batch_size():
+    step = {"global_batch_size": 32, "accumulate_grad_batches": 2}
+    for row in planned(MIDDLE, (1, 4096), 2, SLOW_NETWORK, **step).memory.ranking.rows:
+        flags = {**step, **keywords(row)}
+        assert (
+            planned(MIDDLE, (flags.pop("batch_size", 1), 4096), 2, SLOW_NETWORK, **flags).degrees == row.layout.degrees
+        )
+    with pytest.raises(ConfigurationError, match="x 2 data shards"):
+        planned(MIDDLE, (1, 4096), 2, tensor_parallel=8, **step)

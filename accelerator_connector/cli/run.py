@@ -7,7 +7,7 @@ from ..errors import ConfigurationError
 from ..launchers.process.variables import setting, thread_variables
 from ..launchers.run.function import plan_node
 from ..launchers.run.script import UserScript
-from ..launchers.supervisor.preload import preload, preloading_is_wanted
+from ..launchers.supervisor.preload import preloading_is_wanted
 from ..launchers.supervisor.supervisor import LaunchRequest, supervise
 from ..launchers.watchdog.failures import print_notice
 from . import REFUSED
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with setting(threads):
             is_off = program.must_import_torch_itself() or arguments.no_preload or not preloading_is_wanted()
-            preloaded = not is_off and preload()
+            preloaded = not is_off and program.preload()
         result = supervise(request, "preloaded" if preloaded else "interpreter")
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -13,7 +13,7 @@ from accelerator_connector import ConfigurationError
 from accelerator_connector.launchers.subprocess import preloaded_child
 from accelerator_connector.launchers.subprocess.preloaded_child import request_forks
 from tests.launchers.support import last_lines
-from tests.processes import python
+from tests.processes import ROOT, python
 
 PROBE = """
 import sys
@@ -139,17 +139,50 @@ def test_a_library_that_must_come_before_torch_is_noticed_wherever_it_was_import
             False,
         ),
         ("hooks/sitecustomize.py", "import sys; sys.modules['torch'] = None", False),
+        ("train.py", f"import logging.config; logging.config.dictConfig({{'version': 1}}){LIGHT}", False),
+        ("train.py", f"{LIGHT}import logging.config; logging.config.dictConfig({{'version': 1}})", True),
+        ("train.py", f"import sys; sys.path.insert(0, 'vendor'); import timeit; del sys.path[0]{LIGHT}", False),
     ],
-    ids=["unused name", "shadowed module", "torch's variable", "thread", "failing import"],
+    ids=[
+        "unused name",
+        "shadowed module",
+        "torch's variable",
+        "thread",
+        "failing import",
+        "early logging",
+        "late logging",
+        "vendored",
+    ],
 )
 def test_ranks_are_new_interpreters_where_a_fork_would_differ(path, text, preloaded, monkeypatch):
     Path("hooks").mkdir()
+    Path("vendor").mkdir()
+    Path("vendor/timeit.py").touch()
     Path("train.py").write_text(LIGHT)
     Path(path).write_text(text)
     monkeypatch.setenv("PYTHONPATH", os.path.abspath("hooks"), prepend=os.pathsep)
     assert python("train.py").stderr == ""
     assert Path("rank1").read_text() == Path("rank2").read_text() and not Path("imported").exists()
     assert Path("rank1").read_text().split()[0] == str(preloaded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["train.py", "-m accelerator_connector run --devices 2 train.py"])
+def test_a_forked_script_is_the_main_module_for_dill_and_its_files_are_closed(command):
+    Path("train.py").write_text(
+        """
+import os, typing, dill
+from tests.helpers import *
+class Settings:
+    def log(self): ...
+cached = typing.Optional[Settings]  # It keeps the script's globals in a cycle that a fork never collects.
+out = open("out" + os.environ.get("RANK", "0"), "w")
+quiet_trainer(strategy="ddp", devices=2).fit(Regression(), loader())
+out.write(str(dill.loads(dill.dumps(lambda: Settings))() is Settings))
+"""
+    )
+    python(*command.split(), env={"PYTHONPATH": str(ROOT)})
+    assert Path("out0").read_text() == Path("out1").read_text() == "True"
 
 
 @pytest.mark.parametrize("runner", ["runner.py", "-m runner"])

@@ -16,6 +16,7 @@ from types import ModuleType
 from ..._compat.cpython import run_module_as_main
 from ...errors import ConfigurationError
 from ..process import hydra
+from ..supervisor.preload import preload
 from ..supervisor.rank_process import report_error, reseed
 from .independent import reporting_independent_ranks
 
@@ -27,6 +28,11 @@ _SETS_UP_TORCH = re.compile(
     rb"""(OMP_|KMP_|MKL_|OPENBLAS_|TORCH_LOGS|TORCH_CPP_|TORCHDYNAMO_|TORCHINDUCTOR_|PYTORCH_\w*ALLOC_CONF"""
     rb"""|FSSPEC_)|\b(import|from)\s+(%b)\b""" % "|".join(BEFORE_TORCH).encode()
 )
+# Before torch's import, these leave its loggers enabled, and redirect them.
+_SETS_UP_LOGGING = re.compile(rb"\b(dictConfig|fileConfig)\(|\bsys\.(stdout|stderr)\s*=[^=]")
+_IMPORTS_TORCH = re.compile(rb"^(import|from)\s+(torch|accelerator_connector)\b", re.MULTILINE)
+#: The script's module. At exit Python empties only modules that are still held, which closes the script's files.
+_MAIN = ModuleType("__main__")
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,18 @@ class UserScript:
             problem = f"There is no script {self.target!r} in {os.getcwd()}."
             raise ConfigurationError(problem, "Give its path, or -m and a module's name.")
         source = next((path.read_bytes() for path in paths if path.is_file()), b"")
-        return _SETS_UP_TORCH.search(source) is not None
+        before_torch = _IMPORTS_TORCH.split(source, maxsplit=1)[0]
+        return bool(_SETS_UP_TORCH.search(source) or _SETS_UP_LOGGING.search(before_torch))
+
+    def preload(self) -> bool:
+        """Imports torch, if the script allows that. Returns whether its ranks may now be forked from this process."""
+        if self.must_import_torch_itself():
+            return False
+        own, sys.modules["__main__"] = sys.modules["__main__"], _MAIN  # dill keeps the one that it finds.
+        try:
+            return preload()
+        finally:
+            sys.modules["__main__"] = own
 
     def __call__(self, _local_rank: int) -> None:
         hydra.name_folder_by_launchers_start()
@@ -75,7 +92,7 @@ class UserScript:
             sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
 
     def _run(self) -> None:
-        main = sys.modules["__main__"] = ModuleType("__main__")
+        main = sys.modules["__main__"] = _MAIN
         if "__mp_main__" in sys.modules:  # The name under which a spawned worker pickles the script's classes.
             sys.modules["__mp_main__"] = main
         vars(main).update(__builtins__=builtins, __annotations__={})

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 
 from ..process.connection import close_in_forks
 from ..process.lifetime import flush_output, kill_on_parent_exit
@@ -60,7 +61,7 @@ class ForkRequest:
         """Describes each child to the first, and waits for the others. It gives all of them, or none."""
         self._childs_end.close()
         # The last slash tells these entries from any that the child's imports add to its path.
-        path = [os.path.join(os.path.abspath(entry), "") for entry in sys.path if isinstance(entry, str)]
+        path = [os.path.join(folder, "") for folder in _searched_folders()]
         package_folder = os.path.dirname(sys.modules[__name__.partition(".")[0]].__path__[0])
         pids = b""
         with contextlib.suppress(OSError):
@@ -80,6 +81,15 @@ class ForkRequest:
         """Children that have not been released exit."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+
+def _searched_folders() -> list[str]:
+    """`sys.path`, after any folder that it has lost since a module came from there."""
+    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    modules = (module for name, module in list(sys.modules.items()) if "." not in name and type(module) is ModuleType)
+    files = (file for module in modules if isinstance(file := vars(module).get("__file__"), str))
+    folders = {os.path.dirname(os.path.abspath(file).removesuffix(f"{os.sep}__init__.py")) for file in files}
+    return [*sorted(folders.difference(path)), *path]
 
 
 def fork_children(parent_socket: socket.socket, count: int) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from ..process.lifetime import adopts_orphans
 from ..process.state import this_process
 from ..run.script import BEFORE_TORCH, UserScript
-from ..supervisor.preload import preload, preloading_is_wanted
+from ..supervisor.preload import preloading_is_wanted
 from .command import starting_folder
 from .forking import ForkRequest, fork_children
 
@@ -83,7 +83,7 @@ def _preload_for(script: UserScript, parents_path: list[str]) -> bool:
     this_process.script.attach_to_parent()  # It shows its stack if the import stalls.
     show, warnings.showwarning = warnings.showwarning, lambda *_: None  # The parent has shown those that are wanted.
     try:
-        return not script.must_import_torch_itself() and preload() and not _any_module_is_shadowed(parents_path)
+        return script.preload() and not _any_module_is_shadowed(parents_path)
     except Exception:  # The script may prepare for the import. If not, it meets the error itself.
         return False
     finally:

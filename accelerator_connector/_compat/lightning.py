@@ -32,6 +32,10 @@ def takes_trainer(layer: nn.Module) -> bool:
     return hasattr(layer, "_trainer")
 
 
+def trainer_of(layer: nn.Module) -> object | None:
+    return vars(layer).get("_trainer")
+
+
 def set_trainer(layer: nn.Module, trainer: object) -> None:
     vars(layer)["_trainer"] = trainer
 

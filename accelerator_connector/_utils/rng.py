@@ -16,14 +16,10 @@ class HostRNGState(NamedTuple):
 
     @classmethod
     def now(cls) -> "HostRNGState":
-        name, key, *rest = np.random.get_state()
-        return cls(random.getstate(), (name, np.asarray(key).tobytes(), *rest), to_bytes(torch.get_rng_state()))
+        return cls(*python_and_numpy_states(), to_bytes(torch.get_rng_state()))
 
     def apply(self) -> None:
-        random.setstate(self.python)
-        name, key, *rest = self.numpy
-        # NumPy reads the key an element at a time, which is several times faster from a list.
-        np.random.set_state((name, np.frombuffer(key, dtype=np.uint32).tolist(), *rest))
+        set_python_and_numpy_states(self.python, self.numpy)
         torch.set_rng_state(from_bytes(self.torch))
 
 
@@ -40,6 +36,18 @@ class IsolatedRNG:
     def __exit__(self, *_: object) -> None:
         self.states = HostRNGState.now()
         self._real.apply()
+
+
+def python_and_numpy_states() -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    name, key, *rest = np.random.get_state()
+    return random.getstate(), (name, np.asarray(key).tobytes(), *rest)
+
+
+def set_python_and_numpy_states(python: tuple[Any, ...], numpy: tuple[Any, ...]) -> None:
+    random.setstate(python)
+    name, key, *rest = numpy
+    # NumPy reads the key an element at a time, which is several times faster from a list.
+    np.random.set_state((name, np.frombuffer(key, dtype=np.uint32).tolist(), *rest))
 
 
 def to_bytes(state: torch.Tensor) -> bytes:

@@ -128,6 +128,9 @@ class ModuleDescription(ModelDescription):
                 self._traces[key] = failure
         if isinstance(found := self._traces[key], ConfigurationError):
             raise found
+        if found.changed_twice and not (self.checkpoints or self._options.get("activation_checkpointing")):
+            problem = f"Activation checkpointing may change {found.changed_twice} twice in a step."
+            raise ConfigurationError(problem, "Keep such state in a buffer, and draw from the global generators.")
         return found
 
 

@@ -23,6 +23,8 @@ from ..selection.resolver import resolve
 from ..strategies.common.batch_part import BatchPart, running
 from ..strategies.common.precision import Precision
 from ..strategies.fully_sharded.recompute import ActivationCheckpoint
+from .manual_optimization import manual_methods
+from .side_effects import BlockState
 from .tracker import MemoryTracker
 
 if TYPE_CHECKING:
@@ -65,13 +67,17 @@ def trace(
                     hooks.enter_context(without_packing())
                 inputs = map_tensors(batch, partial(fake.like, dtype=types.inputs))
                 map_tensors(inputs, tracker.add_input)
+                if is_manual := not getattr(module, "automatic_optimization", True):
+                    vars(module).update(manual_methods(module, tracker))
+                before = BlockState(recomputed)
                 with tracker:
                     with types.autocast(device):
                         loss = _loss(_step(module, inputs))
                     tracker.end_phase()
-                    if loss is not None and tracker.runs_backward:
+                    if loss is not None and tracker.runs_backward and not is_manual:
                         loss.backward()
                     tracker.end_phase()
+                tracker.changed_twice = before.changed(tracker.written)
     except Exception as failure:
         cause = f"{type(failure).__name__}: {next(iter(str(failure).strip().splitlines()), '')}"
         problem = f"{type(module).__name__} could not run the example batch on fake tensors ({cause})."

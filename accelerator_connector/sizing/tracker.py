@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch import GROUPED_MM_OPERATOR, ITEM_OPERATOR, TorchDispatchMode, tree_leaves
+from .._compat.torch import GROUPED_MM_OPERATOR, ITEM_OPERATOR, TorchDispatchMode, is_in_place, tree_leaves
 from ..selection.degrees import Degrees
 from ..selection.memory.model import OUTSIDE, StepPhase
 
@@ -76,6 +76,9 @@ class MemoryTracker(TorchDispatchMode):
         self._by_degrees: dict[Degrees, tuple[StepPhase, ...]] = {}
         #: The length of the sequence, if context parallel would cut one.
         self.tokens: int | None = None
+        self.written = weakref.WeakSet[torch.UntypedStorage]()
+        #: What a recomputed block changes, and its recomputation would change again.
+        self.changed_twice: str | None = None
 
     def watch(self, fakes: Mapping[Tensor, Tensor], block_of: Mapping[Tensor, int]) -> None:
         """`fakes` are the module's own tensors, whose bytes are not counted."""
@@ -170,6 +173,8 @@ class MemoryTracker(TorchDispatchMode):
             each, more = divmod(args[0].size(args[2] if args[2:] else 0), len(args[1]))
             args = (args[0], [each + (at < more) for at in range(len(args[1]))], *args[2:])
         result = (_grouped_product if func is GROUPED_MM_OPERATOR else func)(*args, **(kwargs or {}))
+        if is_in_place(func):
+            self.written.update(one.untyped_storage() for one in _tensors(args[:1]) if one.layout == torch.strided)
         of_arguments = [self._allocation(each).axes for each in _tensors((args, kwargs))]
         axes, results = frozenset[str]().union(*of_arguments), tree_leaves(result)
         sums = len(self._phases) > 1 and sum(each >= _BATCH for each in of_arguments) > 1

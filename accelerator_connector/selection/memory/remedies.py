@@ -43,10 +43,19 @@ class Remedies:
         self._planner, self._job, self._model, self._budget = planner, planner.job, planner.model, budget
         own = planner.spec.options if planner.spec.family == _FSDP.family else {}
         self._checkpoints = bool(self._model.checkpoints or own.get(CHECKPOINTING))
-        self._can_checkpoint = self._model.can_checkpoint and not self._checkpoints
         # On a CPU, the host's memory is the device's.
         self._can_offload = self._job.accelerator != "cpu" and not own.get("cpu_offload")
         self._fsdp = planner.with_own_options(_FSDP.name)
+
+    @cached_property
+    def _can_checkpoint(self) -> bool:
+        if self._checkpoints or not self._model.can_checkpoint:
+            return False
+        try:
+            self._planner.estimate(_checkpointed(self._fsdp))
+        except ConfigurationError:  # The step does not run with it, or would compute something else.
+            return False
+        return True
 
     @cached_property
     def found(self) -> list[Remedy]:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..._compat.torch import NormBase, buffer_slots
-from ..._compat.torch_fsdp import spectral_vectors
+from ..._compat.torch import buffer_slots
 from ..._compat.transformers_calls import without_empty_cache
+from ..._utils.rng import python_and_numpy_states, set_python_and_numpy_states
 from ..common.forward import ForwardOverride
+
+_ABSENT = object()
 
 
 class ActivationCheckpoint(ForwardOverride):
@@ -19,31 +21,72 @@ class ActivationCheckpoint(ForwardOverride):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, self._checkpointed)
-        self._norms = [layer for layer in module.modules() if isinstance(layer, NormBase)]
-        self._spectral = [(layer, names) for layer in module.modules() if (names := spectral_vectors(layer))]
+        self._layers = list(module.modules())
 
     def _checkpointed(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.previous(*args, **kwargs)
         forward = partial(self.previous, **{name: without_empty_cache(value) for name, value in kwargs.items()})
-        # Spectral norm must start from the same vectors again, or it would compute other weights.
-        vectors = {layer: {name: layer.get_buffer(name).clone() for name in names} for layer, names in self._spectral}
-        contexts = (nullcontext(), _PreserveStatistics(self._norms, vectors))
-        return checkpoint(forward, *map(without_empty_cache, args), use_reentrant=False, context_fn=lambda: contexts)
+        start = _StartingState(self._layers)
+        contexts = (nullcontext(), start)
+        output = checkpoint(forward, *map(without_empty_cache, args), use_reentrant=False, context_fn=lambda: contexts)
+        start.forget_unchanged()
+        return output
 
 
-class _PreserveStatistics:
-    """A context in which norm layers update copies of their buffers, so that a recomputation counts once."""
+def is_copied(buffer: Tensor | None) -> bool:
+    """Whether a recomputation gets its own copy. Masks and quantized weights are large, and no forward updates them."""
+    if buffer is None or buffer.requires_grad:
+        return False
+    return buffer.dim() < 2 or (buffer.is_floating_point() and buffer.itemsize > 1)
 
-    def __init__(self, norms: list[NormBase], earlier: dict[nn.Module, dict[str, Tensor]]) -> None:
-        self._norms, self._earlier = norms, earlier
+
+class _StartingState:
+    """A context in which layers have the buffers and attributes, and the host the generators, that they had at first.
+
+    So a recomputation computes what the forward did, and its updates are thrown away. torch sees to its own generators.
+    """
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        # Whether a buffer was written to cannot be told without reading it: `.data` and batch norm leave no mark.
+        self._buffers = [(slots, _copies(slots)) for slots in map(buffer_slots, layers) if slots]
+        self._attributes = [(vars(layer), dict(vars(layer))) for layer in layers]
+        self._generators: tuple[Any, Any] | None = python_and_numpy_states()
+
+    def forget_unchanged(self) -> None:
+        """Called after the forward."""
+        changes = [
+            (now, {name: _detached(was) for name in now if (was := earlier.get(name, _ABSENT)) is not now[name]})
+            for now, earlier in self._attributes
+        ]
+        self._attributes = [(now, earlier) for now, earlier in changes if earlier]
+        if self._generators == python_and_numpy_states():
+            self._generators = None
 
     def __enter__(self) -> None:
-        starts = {layer: dict(layer.named_buffers(recurse=False)) for layer in self._norms} | self._earlier
-        self._originals = {layer: dict(buffer_slots(layer)) for layer in starts}
-        for layer, buffers in starts.items():
-            buffer_slots(layer).update({name: buffer.clone() for name, buffer in buffers.items()})
+        starts = [*self._attributes, *((slots, _copies(earlier)) for slots, earlier in self._buffers)]
+        self._present = [(values, {name: values.get(name, _ABSENT) for name in start}) for values, start in starts]
+        self._present_generators = self._generators and python_and_numpy_states()
+        _restore(starts, self._generators)
 
     def __exit__(self, *failure: object) -> None:
-        for layer, buffers in self._originals.items():
-            buffer_slots(layer).update(buffers)
+        _restore(self._present, self._present_generators)
+        self._present = []
+
+
+def _copies(buffers: dict[str, Any]) -> dict[str, Any]:
+    return {name: buffer.clone() if is_copied(buffer) else buffer for name, buffer in buffers.items()}
+
+
+def _detached(value: Any) -> Any:
+    """An earlier step's graph must not be kept alive by this one's."""
+    return value.detach().requires_grad_() if isinstance(value, Tensor) and value.grad_fn else value
+
+
+def _restore(states: list[tuple[dict[str, Any], dict[str, Any]]], generators: tuple[Any, Any] | None) -> None:
+    for values, wanted in states:
+        values.update(wanted)
+        for name in [name for name, value in wanted.items() if value is _ABSENT]:
+            del values[name]
+    if generators:
+        set_python_and_numpy_states(*generators)

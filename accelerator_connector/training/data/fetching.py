@@ -19,10 +19,12 @@ from .workers import LoaderWorkers
 class BatchFetcher:
     """Loads batches by their keys. With `shared_shard`, other ranks load the same ones and must augment them alike.
 
-    With `counts_samples`, it gives `CountedBatch`es.
+    With `counts_samples`, it gives `CountedBatch`es. `is_resized` says that the batch size is not the user's.
     """
 
-    def __init__(self, loader: DataLoader[Any], shard: int, shared_shard: bool, counts_samples: bool) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], shard: int, shared_shard: bool, counts_samples: bool, is_resized: bool = False
+    ) -> None:
         self._loader = loader
         self._shard = shard
         self._seeds_this_process = shared_shard and not loader.num_workers
@@ -32,6 +34,8 @@ class BatchFetcher:
         # A subclass's `__iter__` must get the batches as its collate_fn makes them.
         self._wraps_collate = counts_samples and has_default_iteration(loader)
         self._collate: Any = CountingCollate(loader.collate_fn) if self._wraps_collate else loader.collate_fn
+        if is_resized and self._collate is default_collate:
+            self._collate = _collate_resized
         self._checks_sizes = loader.collate_fn is default_collate and _loads_in_bulk(loader)
         self.workers = LoaderWorkers(loader, None, collate_fn=self._collate, **{attribute: self._sampler})
 
@@ -95,6 +99,16 @@ class BatchFetcher:
             problem = f"{type(self._loader).__name__} does not give one batch for each batch of its sampler."
             fix = "Wrap it in an object of your own whose __iter__ yields its batches; that is distributed as a stream."
             raise ConfigurationError(problem, fix)
+
+
+def _collate_resized(items: list[Any]) -> Any:
+    try:
+        return default_collate(items)
+    except Exception as error:  # A worker can pass on only an error that is made from one message.
+        raise RuntimeError(
+            f"auto changed the loader's batch_size, and {len(items)} samples do not make a batch ({error}). "
+            "To keep your batch_size, name a strategy, or give accumulate_grad_batches."
+        ) from error
 
 
 def _loads_in_bulk(loader: DataLoader[Any]) -> bool:

@@ -51,12 +51,14 @@ class IndexedDistributor(BatchDistributor):
         self._rebatching = rebatching
         #: Under re-batching, `drop_last` keeps the original rounds that are whole, however they are now cut.
         self._keeps_multiple_of = rebatching.original_round_samples if rebatching and self.drop_last else 1
+        is_resized = rebatching is not None and rebatching.batch_size != self.batch_size
         if rebatching:
             self.batch_size, self.drop_last = rebatching.batch_size, False
         self._draws_indices = self.self_sharded or shard.collectives.rank == 0
         self._batches_per_round = 1 if self.self_sharded else shard.count
         self.counts_samples = has_own_collate(loader) and not self._prebatched
-        self._fetcher = BatchFetcher(loader, shard.index, shard.count < shard.collectives.size, self.counts_samples)
+        is_shared = shard.count < shard.collectives.size
+        self._fetcher = BatchFetcher(loader, shard.index, is_shared, self.counts_samples, is_resized)
         self.workers = self._fetcher.workers
         # Data that shards itself may send a batch to another rank, as a filler.
         self.copies_ahead = may_load_ahead(loader) and not self.self_sharded

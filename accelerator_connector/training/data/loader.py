@@ -21,12 +21,14 @@ from ..checkpoints.values import per_rank
 from . import samplers, wrappers
 from .attributes import generators_in
 from .batches import CountedBatch, copy_of
+from .collating import has_own_collate
 from .distributor import BatchDistributor, DataCutOff, DataShard, MicroBatches, cannot_resume, show_error_after_stop
 from .groups import SAME_DATA_FIX, RankGroups
 from .indexed import IndexedDistributor
 from .prefetch import BatchCopy
 from .rebatching import Rebatching
 from .same_data import check_same_data, data_length
+from .sample_shapes import samples_are_like
 from .stateful.distributor import StatefulStreamDistributor, state_owner
 from .streams import StreamDistributor
 
@@ -122,6 +124,14 @@ class DistributedLoader:
     def data_has_generator(self) -> bool:
         """Whether the dataset or the collate function holds a random generator, which no rank seeds."""
         return bool(generators_in([getattr(self._loader, name, None) for name in ("dataset", "collate_fn")]))
+
+    def has_own_batching(self) -> bool:
+        """For a loader that `can_rebatch`: whether a collate function or the dataset makes its batches."""
+        return has_own_collate(self._loader) or self._loader.batch_sampler is None
+
+    def has_samples_like(self, example: object) -> bool:
+        """For a loader that `can_rebatch`: whether the samples that it tries have the shapes of a batch's."""
+        return samples_are_like(example, self._loader)
 
     def stop_with(self, is_stopping: Callable[[], bool]) -> None:
         """Has `epoch` raise `DataCutOff` if the data ends or fails once `is_stopping()`."""

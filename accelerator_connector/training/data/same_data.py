@@ -1,8 +1,9 @@
 """Checks once that all ranks have the same data. Parts that the user has split by rank would be split a second time."""
 
 import warnings
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -19,6 +20,7 @@ SHARDS_ITSELF_FIX = (
     "Runtime.setup_dataloaders"
 )
 _ITEMS_READ = 4
+T = TypeVar("T")
 
 
 class _RankData(NamedTuple):
@@ -118,13 +120,19 @@ def _compare_items(loader: DataLoader[Any], collectives: Collectives) -> tuple[s
 
 
 def _read_twice(loader: DataLoader[Any]) -> dict[int, tuple[dict[str, int], ...]]:
-    """A few items' digests. They are read in a worker if the loader has any, and with the same seeds on all ranks."""
+    """A few items' digests. They are read with the same seeds on all ranks."""
     length = data_length(loader) or 0
     keys = sorted({length * number // _ITEMS_READ for number in range(_ITEMS_READ) if length})
+    reads = read_items(loader, keys * 2, _field_digests)
+    return {key: (reads[number], reads[number + len(keys)]) for number, key in enumerate(keys) if reads}
+
+
+def read_items(loader: DataLoader[Any], keys: list[int], describe: Callable[[Any], T]) -> list[T]:
+    """Collates each item alone with `describe`, in a worker if the loader has any. No generator is advanced."""
     reader = DataLoader(
         loader.dataset,
         num_workers=min(1, loader.num_workers),
-        collate_fn=_field_digests,
+        collate_fn=describe,
         timeout=loader.timeout,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
@@ -132,12 +140,11 @@ def _read_twice(loader: DataLoader[Any]) -> dict[int, tuple[dict[str, int], ...]
     fetcher = BatchFetcher(reader, shard=0, shared_shard=True, counts_samples=False)
     try:
         with preserving_generators(loader.dataset):
-            reads = list(fetcher.fetch([(key, [key]) for key in keys * 2], 2 * len(keys), seed=0))
+            return list(fetcher.fetch([(key, [key]) for key in keys], len(keys), seed=0))
     except Exception:
-        return {}  # Its keys may not be these integers. A real fault shows as soon as the epoch reads it.
+        return []  # Its keys may not be these integers. A real fault shows as soon as the epoch reads it.
     finally:
         fetcher.workers.stop()
-    return {key: (reads[number], reads[number + len(keys)]) for number, key in enumerate(keys)}
 
 
 def _field_digests(items: Any) -> dict[str, int]:

@@ -46,6 +46,8 @@ class FitData:
         #: The training loader as the user set it up, and what `auto` has made of that, if anything.
         self._original = _OriginalLoader(None, 1, None)
         self._rebatching: Rebatching | None = None
+        #: The user's rounds do not make up `global_batch_size`, so a whole step counts as an original round.
+        self._counts_steps = False
         self._validation: EvaluationLoop | None = None
         #: There is no validation only because `limit_val_batches` was 0.
         self._is_switched_off = False
@@ -95,13 +97,13 @@ class FitData:
         loader = self._loader = self._distribute_training(self._state.train_dataloader)
         loader.stop_with(context.rank.job.has_stop_signal)
         self._original = self._as_set_up(loader)
+        batch_size = self._original.batch_size
+        self._count_steps_if_uneven(loader)
         self._read_training_limits(loader)
         self._state.can_rebatch = loader.can_rebatch
-        if loader.batch_size:
+        if batch_size:
             settings = self._settings
-            self._state.batching = Batching(
-                loader.batch_size, settings.accumulate_grad_batches, settings.global_batch_size
-            )
+            self._state.batching = Batching(batch_size, settings.accumulate_grad_batches, settings.global_batch_size)
 
     def _distribute_training(self, given: Any) -> DistributedLoader:
         loader, rank, forced = self._context.distribute(given), self._context.rank, self._state.forced_layout
@@ -126,6 +128,16 @@ class FitData:
                 raise ConfigurationError(problem, fix)
             loader.redistribute((0, shards), None, None)  # only to count its rounds
         return _OriginalLoader(loader.batch_size, shards, loader.rounds)
+
+    def _count_steps_if_uneven(self, loader: DistributedLoader) -> None:
+        """`auto` may yet take a layout that divides `global_batch_size`. No count may depend on which."""
+        context, state, samples = self._context, self._state, self._settings.global_batch_size
+        batch_size, shards, _ = self._original
+        is_fixed = "strategy" in context.rank.plan.given or state.forced_layout or state.requested_accumulation
+        may_change = loader.can_rebatch and not is_fixed and getattr(context.module, "example_batch", None) is not None
+        if may_change and samples and batch_size and samples % (batch_size * shards):
+            loader.redistribute((0, 1), None, Rebatching(samples, samples, samples))  # only to count its steps
+            self._original, self._counts_steps = self._original._replace(rounds=loader.rounds), True
 
     def _make_validation(self) -> None:
         context, has_step = self._context, defined_by_user(self._context.module, "validation_step")
@@ -168,10 +180,13 @@ class FitData:
     def _follow_layout(self) -> None:
         context, rank, loader = self._context, self._context.rank, self._loader
         chosen_size, (original_size, original_shards, _) = chosen_batch_size(rank.plan), self._original
-        if not (loader and original_size and (chosen_size or rank.shard[1] != original_shards)):
+        if not (loader and original_size and (chosen_size or rank.shard[1] != original_shards or self._counts_steps)):
             return
-        batch_size = chosen_size or original_size
-        self._rebatching = Rebatching(batch_size, batch_size * rank.shard[1], original_size * original_shards)
+        batch_size, original_samples = chosen_size or original_size, original_size * original_shards
+        if self._counts_steps and (samples := self._settings.global_batch_size):
+            accumulation_for(samples, batch_size, rank.shard[1], None)  # It refuses a layout that does not divide them.
+            original_samples = samples
+        self._rebatching = Rebatching(batch_size, batch_size * rank.shard[1], original_samples)
         loader.redistribute(rank.shard, rank.groups, self._rebatching)
         if rank.shard[1] != original_shards:
             context.count_data_shards()
@@ -255,6 +270,7 @@ class FitData:
         state.num_training_batches = math.inf if self.original_rounds is None else self.original_rounds
         accumulation, forced = settings.accumulate_grad_batches, state.forced_layout
         if settings.global_batch_size is not None:
+            batch_size, shards = (settings.global_batch_size, 1) if self._counts_steps else (batch_size, shards)
             requested = None if forced else state.requested_accumulation
             accumulation = accumulation_for(settings.global_batch_size, batch_size, shards, requested)
         elif forced:

@@ -9,7 +9,8 @@ from torch.nn.parameter import is_lazy
 from ..._compat.torch import BatchNorm
 from ..._compat.torch_parallel import forward_hooks
 from ...selection.speed.layouts import Batching
-from ...sizing.step_traits import Pooling, StepTraits, traits_of
+from ...sizing.pooling import Pooling
+from ...sizing.step_traits import StepTraits, traits_of
 from ...strategies.common.layers import sparse_weights
 from ..data.loader import DistributedLoader
 from ..metrics.metric_objects import metric_objects_in
@@ -46,14 +47,18 @@ CONDITIONS = (
         "has_fixed_validation", (DEGREES,), "a validation loader is no plain DataLoader that every rank has whole"
     ),
     Condition("data_draws", (DEGREES,), "the data has a random generator that may differ within a group of ranks"),
+    Condition("has_own_batching", (BATCH,), "a collate_fn or other code of yours makes each batch"),
+    Condition("has_other_shapes", (BATCH,), "the samples could not be shown to have the shapes of example_batch"),
     Condition("step_fails", BOTH, "training_step does not run on fake tensors with another number of samples"),
-    Condition("step_reads_index", BOTH, "training_step computes with batch_idx"),
+    Condition("step_reads_index", BOTH, "training_step uses batch_idx"),
+    Condition("step_reads_trainer", BOTH, "training_step reads trainer.{}"),
     Condition("step_keeps_state", BOTH, "training_step changes the model's tensors or attributes"),
-    Condition("step_mixes_samples", (BATCH,), "training_step compares or mixes the samples of a batch"),
-    Condition("loss_is_no_mean", (BATCH,), "the loss is not known to be a mean"),
-    Condition(
-        "loss_needs_weight", (BATCH,), "the loss may be a mean over tokens, and training_step returns no `weight`"
-    ),
+    Condition("step_reads_values", (BATCH,), "training_step reads a tensor's value into Python, as with item() or if"),
+    Condition("step_mixes_samples", (BATCH,), "training_step could not be shown to treat each sample on its own"),
+    Condition("loss_is_no_mean", (BATCH,), "the loss could not be shown to be a mean"),
+    Condition("loss_needs_weight", (BATCH,), "the loss may be a mean over another count than the step's `weight`"),
+    Condition("step_uses_batch_size", (BATCH,), "training_step computes with other numbers for another batch size"),
+    Condition("uneven_log", (BATCH,), "what is logged as {} could not be shown to be the same in other batches"),
     Condition(
         "step_draws", (DEGREES,), "training_step draws random numbers, and dropout would repeat its mask in a group"
     ),
@@ -101,6 +106,14 @@ class _FitFacts:
         self.has_fixed_validation = not all(one.can_rebatch for one in validation)
         self.data_draws = any(one.data_has_generator() for one in (loader, *validation))
 
+    @property
+    def has_own_batching(self) -> bool:
+        return self._loader.has_own_batching() or self._context.hooks.has_transfer_hooks
+
+    @property
+    def has_other_shapes(self) -> bool:
+        return not self._loader.has_samples_like(self._context.module.example_batch)
+
     @cached_property
     def _step(self) -> StepTraits:
         module, plan = self._context.module, self._context.rank.plan
@@ -111,12 +124,11 @@ class _FitFacts:
     step_reads_index = property(lambda self: self._step.reads_index)
     step_keeps_state = property(lambda self: self._step.keeps_state)
     step_mixes_samples = property(lambda self: self._step.mixes_samples)
+    step_reads_trainer = property(lambda self: self._step.trainer_attribute)
+    step_reads_values = property(lambda self: self._step.reads_values)
+    step_uses_batch_size = property(lambda self: self._step.uses_batch_size)
     step_draws = property(lambda self: self._step.draws)
     step_differentiates = property(lambda self: self._step.differentiates)
     loss_is_no_mean = property(lambda self: self._step.loss not in (Pooling.MEAN, Pooling.RATIO))
-
-    @property
-    def loss_needs_weight(self) -> bool:
-        """A collate function or a transfer hook may pad each batch to a length of its own."""
-        may_pad = self._loader.may_lose_samples or self._context.hooks.has_transfer_hooks
-        return (may_pad or self._step.loss is Pooling.RATIO) and not self._step.returns_weight
+    loss_needs_weight = property(lambda self: not self._step.loss_averages)
+    uneven_log = property(lambda self: self._step.uneven_log)

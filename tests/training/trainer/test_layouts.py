@@ -25,8 +25,6 @@ from tests.strategies.model_parallel.models import PLAIN_PLAN, Plain, Task, pret
 pytestmark = pytest.mark.timeout(300)
 
 H100 = Machine(device_name="H100", device_memory="80GB")
-#: Where memory is not estimated, the step need not run on fake tensors.
-UNLIMITED = Machine(device_name="H100")
 
 
 def auto_trainer(**arguments):
@@ -197,12 +195,34 @@ def own_collate():
     return loader(2, collate_fn=lambda items: default_collate(items))
 
 
+def with_longer(keys, samples=24, size=2):
+    """The samples at `keys` have one more dimension."""
+    rows = [[one.expand(1, -1) if key in keys else one for one in row] for key, row in enumerate(dataset(samples))]
+    return DataLoader(rows, size)
+
+
+def with_transfer_hook():
+    return changed(on_after_batch_transfer=lambda self, batch, index: batch)
+
+
+def weighing_by_values(self, batch):
+    return {"loss": self.loss(batch), "weight": batch[0].ne(0).sum()}
+
+
+def logging(values, **options):
+    def training_step(self, batch, index):
+        self.log_dict(values(self, loss := self.loss(batch), index), **options)
+        return loss
+
+    return stepping(training_step)
+
+
 BOTH, BATCH, DEGREES, NEITHER = (False, False), (True, False), (False, True), (True, True)
 #: What is held, some words of the reason, and what differs from a fit in which nothing is.
 HELD = {
     "nothing": (NEITHER, "", {"callbacks": lambda: ModelCheckpoint(), "enable_checkpointing": True}),
     "an accumulation": (BOTH, "accumulate_grad_batches was given", {"accumulate_grad_batches": 4}),
-    "manual": (BOTH, "by hand", {"model": optimizing_by_hand, "global_batch_size": 2, "machine": UNLIMITED}),
+    "manual": (BOTH, "by hand", {"model": optimizing_by_hand, "global_batch_size": 2}),
     "a stream": (BOTH, "plain DataLoader", {"train": lambda: DataLoader(Stream(), 2)}),
     "a subclass": (BOTH, "plain DataLoader", {"train": lambda: Doubling(dataset(), 2)}),
     "batch norm": (BOTH, "BatchNorm1d", {"model": lambda: regression(middle=lambda: nn.BatchNorm1d(8))}),
@@ -216,10 +236,19 @@ HELD = {
     "a fixed size": (BOTH, "another number", stepping(lambda self, batch: [self.loss(batch)][len(batch[0]) // 9])),
     "the index": (BOTH, "batch_idx", stepping(lambda self, batch, index: self.loss(batch) / (index + 1))),
     "a counter": (BOTH, "attributes", stepping(counting)),
-    "mixing": (BATCH, "mixes", {"model": lambda: regression(middle=lambda: nn.Softmax(0))}),
+    "mixing": (BATCH, "on its own", {"model": lambda: regression(middle=lambda: nn.Softmax(0))}),
     "a root": (BATCH, "a mean", stepping(lambda self, batch: self.loss(batch).sqrt())),
-    "padding": (BATCH, "`weight`", {"train": own_collate}),
-    "padding with a weight": (NEITHER, "", {"train": own_collate, **stepping(weighing)}),
+    "a collate_fn": (BATCH, "collate_fn", {"train": own_collate, **stepping(weighing)}),
+    "a transfer hook": (BATCH, "makes each batch", {"model": with_transfer_hook}),
+    "sorted sizes": (BATCH, "shapes of example_batch", {"train": lambda: with_longer(range(22, 24))}),
+    "a weight": (NEITHER, "", stepping(weighing)),
+    "another count": (BATCH, "`weight`", stepping(weighing_by_values)),
+    "a branch": (BATCH, "into Python", stepping(lambda self, batch: self.loss(batch) * bool(batch[0].any()))),
+    "the length": (BATCH, "other numbers", stepping(lambda self, batch: self.loss(batch) * len(batch[0]))),
+    "a logged sum": (BATCH, "logged as 'total'", logging(lambda self, loss, index: {"total": loss}, reduce_fx="sum")),
+    "a logged index": (BOTH, "batch_idx", logging(lambda self, loss, index: {"index": index})),
+    "a logged step": (NEITHER, "", logging(lambda self, loss, index: {"at": self.global_step, "loss": loss})),
+    "the last batch": (BOTH, "is_last_batch", logging(lambda self, loss, index: {"last": self.trainer.is_last_batch})),
     "dropout": (DEGREES, "dropout", {"model": lambda: regression(middle=nn.Dropout)}),
     "a penalty": (DEGREES, "on a gradient", stepping(penalised)),
 }  # fmt: skip
@@ -238,6 +267,26 @@ def test_what_could_change_the_result_is_only_advised(name, capsys):
     assert words in batching.reason
     assert chosen_batch_size(trainer.plan) == (8 if varies_batch else None)
     assert varies_batch or name == "manual" or words in capsys.readouterr().err
+
+
+def test_an_odd_sample_that_was_not_tried_fails_with_the_cause_and_the_fix():
+    given = with_longer([1], samples=400, size=1)
+    with pytest.raises(RuntimeError, match=r"auto changed the loader's batch_size.*give accumulate_grad_batches"):
+        auto_trainer(max_steps=1).fit(regression(), given)
+    auto_trainer(max_steps=1, accumulate_grad_batches=8).fit(regression(), given)
+
+
+@pytest.mark.parametrize("size", [3, 16])
+def test_a_batch_size_that_does_not_divide_the_step_is_refused_only_if_auto_keeps_it(size):
+    model, trainer = regression(), auto_trainer(max_epochs=2)
+    make = model.configure_optimizers
+    model.configure_optimizers = lambda: (steps.append(trainer.estimated_stepping_batches), make())[1]
+    steps = []
+    trainer.fit(model, loader(size, samples=29))
+    assert steps == [trainer.global_step] == [8]
+    assert_same_weights(model, train_plainly(Regression(), loader(8, samples=29), epochs=2))
+    with pytest.raises(ConfigurationError, match=f"=8 is not a multiple of the loader's batch_size {size} x 1 rank"):
+        auto_trainer().fit(regression(middle=lambda: nn.Softmax(0)), loader(size))
 
 
 def test_a_lightning_module_is_read_in_other_batches_too():
@@ -393,6 +442,19 @@ def data_that_shards_itself_stays_as_it_is():
     assert (trainer.plan.degrees, chosen_batch_size(trainer.plan)) == (Degrees(), None)
 
 
+def a_step_of_fewer_samples_than_ranks_takes_a_degree():
+    model, trainer = language_model(), auto_trainer(global_batch_size=1, max_steps=3)
+    wanted = copy.deepcopy(model)
+    optimizer = wanted.configure_optimizers()
+    for batch in DataLoader(ROWS[:3], 1):
+        optimizer.zero_grad()
+        wanted.training_step(batch, 0)["loss"].backward()
+        optimizer.step()
+    trainer.fit(model, DataLoader(ROWS, 1))
+    assert (trainer.plan.degrees.ranks, trainer.num_training_batches) == (2, 23)
+    assert_same_weights(model, wanted)
+
+
 FSDP = "ddp_fully_sharded"
 CASES = {
     "larger batches, a short last step": runs("ddp", Degrees(), 4),
@@ -406,6 +468,7 @@ CASES = {
             a_fit_resumes_under_other_degrees,
             a_model_that_stays_split_keeps_its_degrees_and_its_steps,
             data_that_shards_itself_stays_as_it_is,
+            a_step_of_fewer_samples_than_ranks_takes_a_degree,
             a_refusal_under_degrees_says_who_chose_them,
         )
     },

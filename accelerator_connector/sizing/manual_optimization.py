@@ -28,12 +28,11 @@ def manual_methods(module: Any, tracker: MemoryTracker) -> dict[str, Callable[..
 
     without_effect = ("toggle_optimizer", "untoggle_optimizer", "toggled_optimizer", "clip_gradients")
     methods: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(without_effect, lambda *args, **options: nullcontext()),
         "manual_backward": backward,
         "optimizers": lambda *args, **options: _stand_ins(optimizers),
         "lr_schedulers": lambda: _stand_ins(schedulers),
     }
-    return methods
+    return methods | dict.fromkeys(without_effect, lambda *args, **options: nullcontext())
 
 
 def _stand_ins(originals: list[Any]) -> Any:

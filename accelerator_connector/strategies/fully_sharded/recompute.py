@@ -23,6 +23,8 @@ class ActivationCheckpoint(ForwardOverride):
         super().__init__(module, self._checkpointed)
         self._layers = list(module.modules())
 
+    # torch.compile cannot trace a checkpoint with a context of one's own.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _checkpointed(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.previous(*args, **kwargs)

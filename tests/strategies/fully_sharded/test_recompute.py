@@ -1,5 +1,7 @@
 """A recomputed block trains as a plain one does, or else `auto` does not recompute it."""
 
+import copy
+import pickle
 import random
 
 import numpy as np
@@ -69,6 +71,25 @@ def test_a_recomputation_repeats_the_forward_and_leaves_nothing(name):
         return model.state_dict(), model[0].calls, random.random(), np.random.random()
 
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_a_compiled_model_runs_its_recomputed_blocks():
+    def train(recomputes):
+        seed_everything(0)
+        model = nn.Sequential(Block(in_place), nn.Linear(8, 1))
+        if recomputes:
+            ActivationCheckpoint(model[0])
+        (torch.compile(model, backend="eager") if recomputes else model)(torch.randn(4, 8)).sum().backward()
+        return model[0].average, model[0].first.weight.grad
+
+    torch.testing.assert_close(train(True), train(False))
+
+
+def test_a_copy_of_a_recomputed_block_uses_its_own_state():
+    ActivationCheckpoint(block := Block(counted))
+    for other in (copy.deepcopy(block), pickle.loads(pickle.dumps(block))):
+        other(torch.ones(4, 8)).sum().backward()
+        assert (block.calls, other.calls) == (0, 1)
 
 
 def drawing(block, hidden):

@@ -58,6 +58,8 @@ class TrialRequest:
     candidate: Candidate | None = None
     #: Whether to rank the layouts too.
     ranks_layouts: bool = False
+    #: The `writable` folders and their parents that did not exist before `tune`.
+    made: Sequence[str] = ()
 
     def text(self) -> str:
         return json.dumps(asdict(self))

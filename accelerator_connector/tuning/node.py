@@ -5,12 +5,10 @@ Its standard output carries events, from the first node alone. All that the scri
 
 import os
 import sys
-import tempfile
 import traceback
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from shutil import rmtree
 
 from ..errors import ConfigurationError
 from ..launchers.process.connection import Pipe
@@ -20,6 +18,7 @@ from ..launchers.run.function import plan_node
 from ..launchers.run.script import UserScript
 from ..launchers.supervisor.preload import preload
 from ..launchers.supervisor.supervisor import LaunchRequest, supervise
+from .isolation import Isolation
 from .messages import TrialRequest, send
 
 
@@ -38,26 +37,28 @@ def main() -> None:
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     node = os.getpid()
-    scratch = tempfile.mkdtemp(prefix="tune-")
+    isolation = Isolation(request.words, request.writable, request.made)
     try:
-        _run(request, scratch, events, caller)
+        if isolation.warning:
+            send(events, "note", text=isolation.warning)
+        _run(request, isolation, events, caller)
     except ConfigurationError as refusal:
         send(events, "refused", reason=str(refusal))
     except (KeyboardInterrupt, BrokenPipeError):
         pass
     finally:
         if os.getpid() == node:
-            rmtree(scratch, ignore_errors=True)
+            isolation.discard()
     os._exit(0)  # Unloading torch takes a while.
 
 
-def _run(request: TrialRequest, scratch: str, events: int, caller: Pipe) -> None:
+def _run(request: TrialRequest, isolation: Isolation, events: int, caller: Pipe) -> None:
     script = UserScript(request.words[0], tuple(request.words[1:]), request.is_module)
     plan = plan_node(request.flags, None, None, None)
     threads = thread_variables(plan)
     with setting(threads):
         is_preloaded = not script.must_import_torch_itself() and preload()
-    body = partial(_rank, request, script, scratch, events)
+    body = partial(_rank, request, script, isolation, events)
     launch = LaunchRequest(plan, body, "run", request.flags, needs_results=False, variables=threads)
     result = supervise(launch, "preloaded" if is_preloaded else "fork", caller)
     if not plan.global_rank:
@@ -68,14 +69,14 @@ def _run(request: TrialRequest, scratch: str, events: int, caller: Pipe) -> None
         send(events, "ended", status=result.status, reason=reason, details=details, out_of_memory=lacks_memory)
 
 
-def _rank(request: TrialRequest, script: UserScript, scratch: str, events: int, local_rank: int) -> None:
+def _rank(request: TrialRequest, script: UserScript, isolation: Isolation, events: int, local_rank: int) -> None:
     from .rank.script import run_trial
 
     with suppress(OSError):  # When memory runs out, the kernel should end a rank, and not `tune` or the user's shell.
         Path("/proc/self/oom_score_adj").write_text("1000")
     status = 1
     try:
-        status = run_trial(request, partial(script, local_rank), scratch, events)
+        status = run_trial(request, partial(script, local_rank), isolation, events)
     except Exception:
         traceback.print_exc()
     finally:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from .._utils.text import counted
 from ..errors import ConfigurationError
 from ..selection.catalog import STOP_SIGNALS
+from .isolation.advice import with_advice
 from .messages import FEWEST_STEPS, WARM_UP_STEPS, Candidate, TrialRequest, without_strategy
 from .processes import TrialProcess
 from .results import TrialResult, TrialStatus, Tuning
@@ -23,7 +24,6 @@ _SMALLEST = Candidate(
 #: After so many trials that all failed alike, no further layout is tried.
 _SAME_FAILURES = 3
 _KILLED = ("was killed by SIGKILL", "was killed or crashed")
-_NOT_WRITABLE = ("Permission denied", "unable to open database file")
 
 
 class TrialDisplay(Protocol):
@@ -127,6 +127,8 @@ class LayoutSearch:
 
     def _note(self, event: dict[str, Any]) -> None:
         self._has_set_up |= event["topic"] == "setup"
+        if event["topic"] == "note" and event["text"] not in self.tuning.notes:
+            self.tuning.notes.append(event["text"])
         if event["topic"] == "ranking":
             tuning = self.tuning
             tuning.candidates = [Candidate(**one) for one in event["candidates"]]
@@ -146,6 +148,5 @@ class LayoutSearch:
             return "out of memory", reason
         if any(sign in reason for sign in _KILLED):
             return "out of memory", f"{reason}, which is how the kernel frees memory"
-        if any(sign in reason for sign in _NOT_WRITABLE):
-            reason += ". In a trial, native code may write only in a folder that --writable names"
+        reason = with_advice(reason)
         return "refused" if "ConfigurationError" in reason else "failed", reason or "it was stopped by a signal"

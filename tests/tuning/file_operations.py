@@ -16,10 +16,11 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from accelerator_connector.tuning.isolation import isolate
+from accelerator_connector.tuning.isolation import Isolation
 
-if scratch := sys.argv[1]:
-    isolate(scratch, ["prepared"])
+if sys.argv[1]:
+    os.environ["ACCELERATOR_CONNECTOR_NO_OVERLAYFS"] = "1"
+    Isolation([], ["prepared"]).restrict_rank()
 seen = {}
 
 

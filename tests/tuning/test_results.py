@@ -70,7 +70,7 @@ def test_the_page_shows_a_report_as_it_is_printed():
         ("--steps 1 -m train", {}, "--steps 1"),
         ("--layouts 0 -m train", {}, "or all"),
         ("--trial-timeout nan -m train", {}, "--trial-timeout nan"),
-        ("--writable nowhere -m train", {}, "'nowhere' is not a folder"),
+        ("--writable /dev/null -m train", {}, "'/dev/null' is not a folder"),
         ("--strategy dpp -m train", {}, "Did you mean 'ddp'"),
         ("-m train", {"SLURM_PROCID": "1", "SLURM_LOCALID": "1", "SLURM_NTASKS": "2"}, "without the launcher"),
         ("-m train", {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}, "without the launcher"),

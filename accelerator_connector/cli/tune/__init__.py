@@ -6,24 +6,21 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 
 from ..._utils.values import parse_int, parse_number
 from ...errors import ConfigurationError
 from ...launchers.process import signals
 from ...launchers.run.script import UserScript
 from ...selection.flags.parser import parse
-from ...tuning.isolation.landlock import has_landlock
+from ...tuning.isolation.advice import unfinished_data
+from ...tuning.isolation.writable import writable_folders
 from ...tuning.messages import FEWEST_STEPS, WARM_UP_STEPS, TrialRequest
 from ...tuning.processes import allocation_flags
 from ...tuning.search import LayoutSearch
 from ..flags import Once, add_flags, given_flags
 from . import report
 from .progress import TrialProgress
-
-_NO_LANDLOCK = (
-    "This system lacks Linux's Landlock, so what the script writes from native code or from another program is real. "
-    "What it writes from Python is still discarded."
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +45,6 @@ def run(arguments: argparse.Namespace) -> int:
     timeout = parse_number(600 if arguments.trial_timeout is None else arguments.trial_timeout)
     if timeout is None or not timeout > 0:
         raise ConfigurationError(f"--trial-timeout {arguments.trial_timeout} is no time.", "Give seconds, above 0.")
-    if not has_landlock():
-        print(f"warning: {_NO_LANDLOCK}", file=sys.stderr)
     stopped_by: list[int] = []
 
     def stop(number: int) -> None:
@@ -57,11 +52,13 @@ def run(arguments: argparse.Namespace) -> int:
         if len(stopped_by) == 1:  # A second one would cut the clean-up short.
             raise KeyboardInterrupt
 
-    with TrialProgress(WARM_UP_STEPS + request.steps) as progress:
-        search = LayoutSearch(request, layouts, timeout, progress)
+    with writable_folders(request.writable) as made, TrialProgress(WARM_UP_STEPS + request.steps) as progress:
+        search = LayoutSearch(replace(request, made=made), layouts, timeout, progress)
         with suppress(KeyboardInterrupt), signals.handling([signal.SIGINT, *signals.stop_signals()], stop):
             search.run()
     tuning = search.tuning
+    for warning in unfinished_data(request.writable, tuning.results):
+        print(f"warning: {warning}", file=sys.stderr)
     if not (tuning.pick or stopped_by):
         print(report.failure(tuning), file=sys.stderr)
     if arguments.json:
@@ -79,9 +76,6 @@ def _request(arguments: argparse.Namespace) -> TrialRequest:
         raise ConfigurationError("There is nothing to tune.", "Give a script, or -m and a module, after the flags.")
     UserScript(words[0], (), is_module).must_import_torch_itself()  # It refuses a script that is not there.
     writable = [os.path.expanduser(folder) for folder in arguments.writable]
-    for folder in writable:
-        if not os.path.isdir(folder):
-            raise ConfigurationError(f"--writable {folder!r} is not a folder.", "Make it first.")
     flags = given_flags(arguments)
     given = parse(flags).settings
     guessed = [name for name in ("accelerator", "devices", "num_nodes") if name not in given]

@@ -1,24 +1,25 @@
-"""Keeps a trial from changing the user's files, or reporting to an experiment tracker."""
+"""Keeps a trial from changing the user's files, or reporting to an experiment tracker.
+
+Overlayfs takes the writes where it can. Elsewhere Python's own are redirected, and Landlock refuses any other.
+"""
 
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
-from .landlock import allow_writes_only_in
+from ..._utils.values import parse_bool
+from .caches import COMPILED, DOWNLOADS
+from .landlock import allow_writes_only_in, has_landlock
+from .mounts import OverlayMounts, is_in
 from .overlay import FileOverlay
+from .writable import hide_until_made
 
-#: Devices, shared memory and the process's own settings.
-_SYSTEM = ("/dev", "/proc", "/sys", "/run/shm")
-#: Downloads and compiled kernels are worth keeping for the next trial. A cache's variable -> its default folder.
-_CACHES = {
-    "XDG_CACHE_HOME": "~/.cache",
-    "TRITON_CACHE_DIR": "~/.triton/cache",
-    "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
-    **dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR"), ""),
-    "TORCHINDUCTOR_CACHE_DIR": "",
-}
+#: For a file system that misbehaves under overlayfs.
+_NO_MOUNTS = "ACCELERATOR_CONNECTOR_NO_OVERLAYFS"
+#: Devices, shared memory, the process's own settings, and the sockets of NVIDIA's Multi-Process Service.
+_SYSTEM = ("/dev", "/proc", "/sys", "/run/shm", "/tmp/nvidia-mps")
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "NEPTUNE_MODE": "debug",
@@ -27,29 +28,68 @@ _TRACKERS_OFF = {
 }
 
 
-def isolate(scratch: str, writable: Sequence[str]) -> None:
-    """From now on this process and its children write only in `scratch`, in caches and in the `writable` folders.
+class Isolation:
+    """One trial's view of the files on one node. Make it before any thread starts, and before torch is loaded."""
 
-    Call it before any thread starts.
-    """
-    temporary = os.path.join(scratch, "tmp")
-    os.makedirs(temporary, exist_ok=True)
-    tempfile.tempdir = temporary
-    os.environ.update(_TRACKERS_OFF, TMPDIR=temporary, MLFLOW_TRACKING_URI=f"sqlite:///{temporary}/mlflow.db")
-    sys.dont_write_bytecode = True
-    folders = [os.path.realpath(folder) for folder in (scratch, *_SYSTEM, *_caches(temporary), *writable)]
-    FileOverlay(os.path.join(scratch, "files"), folders).install()
-    allow_writes_only_in(folders)
+    def __init__(self, words: Sequence[str], writable: Sequence[str], made: Sequence[str] = ()) -> None:
+        """`words` are the script and its arguments. `made` are the `writable` folders that `tune` had to make."""
+        self._scratch, self._made = os.path.realpath(tempfile.mkdtemp(prefix="tune-")), made
+        self._scratch_parent = os.open(os.path.dirname(self._scratch), os.O_RDONLY)  # It stays outside the mounts.
+        caches = [one.folder() for one in (*DOWNLOADS, *COMPILED.values()) if one.is_separate()]
+        folders = map(os.path.realpath, (self._scratch, *_SYSTEM, *caches, *writable))
+        self._real = [folder for folder in folders if os.path.isdir(folder)]
+        self._mounts = OverlayMounts(self._scratch, self._real, _used_folders(words))
+        obstacle = f"{_NO_MOUNTS} is set" if parse_bool(os.environ.get(_NO_MOUNTS) or "0") else self._mounts.obstacle()
+        if not obstacle:
+            self._mounts.enter()
+            obstacle = None if self._is_direct(os.getcwd()) else "overlayfs cannot cover the working folder"
+        #: What to tell the user, where overlayfs is not in use.
+        self.warning = obstacle and _warning(obstacle)
+        self._set_variables()
+
+    def restrict_rank(self) -> None:
+        """In each rank, just before the script."""
+        sys.dont_write_bytecode = True
+        FileOverlay(os.path.join(self._scratch, "files"), self._is_direct).install()
+        if self._made:
+            hide_until_made(self._made, self._scratch)
+        self._mounts.drop_privileges()
+        allow_writes_only_in([*self._real, *self._mounts.covered])
+
+    def discard(self) -> None:
+        """Once the ranks have ended."""
+        self._mounts.release_scratch()
+        os.fchdir(self._scratch_parent)
+        shutil.rmtree(os.path.basename(self._scratch), ignore_errors=True)
+
+    def _is_direct(self, path: str) -> bool:
+        return is_in(path, self._real) or self._mounts.can_write(path)
+
+    def _set_variables(self) -> None:
+        os.mkdir(temporary := os.path.join(self._scratch, "tmp"))
+        for variable, cache in COMPILED.items():  # Compilers write from native code.
+            if not self._is_direct(cache.folder()):
+                os.environ[variable] = os.path.join(temporary, variable.lower())
+        inductor = "TORCHINDUCTOR_CACHE_DIR"  # Its default would move with TMPDIR.
+        os.environ.setdefault(inductor, COMPILED[inductor].folder())
+        tempfile.tempdir = temporary
+        os.environ.update(_TRACKERS_OFF, TMPDIR=temporary, MLFLOW_TRACKING_URI=f"sqlite:///{temporary}/mlflow.db")
 
 
-def _caches(temporary: str) -> list[str]:
-    """Those that exist, and do not hold the user's project. Another is moved into `temporary`."""
-    kept = []
-    for variable, default in _CACHES.items():
-        if not (folder := os.path.expanduser(os.environ.get(variable) or default)):
-            continue
-        if not os.path.isdir(folder):
-            os.environ[variable] = os.path.join(temporary, variable.lower())
-        elif not Path.cwd().is_relative_to(os.path.realpath(folder)):
-            kept.append(folder)
-    return kept
+def _used_folders(words: Sequence[str]) -> list[str]:
+    """The working and home folders, and the nearest one to each path among the words."""
+    folders = []
+    for word in (".", "~", *words):
+        folder = os.path.realpath(os.path.expanduser(word.rpartition("=")[2]))
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        folders.append(folder)
+    return folders
+
+
+def _warning(obstacle: str) -> str:
+    others = "is refused outside --writable folders" if has_landlock() else "is real, as there is no Landlock either"
+    return (
+        f"Trials use the weaker file isolation, since {obstacle}. What the script writes from Python is discarded. "
+        f"A write by native code or by another program {others}."
+    )

@@ -6,7 +6,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial, update_wrapper
@@ -28,14 +28,14 @@ _is_inside: ContextVar[bool] = ContextVar("is_inside", default=False)
 
 
 class FileOverlay:
-    """A copy-on-write view of the file system. Paths in the `direct` folders are left as they are.
+    """A copy-on-write view of the file system. It leaves alone the real paths that `is_direct` accepts.
 
     A written file lies under `root`, and so does a marker for each one that was deleted. Processes may share a root.
     """
 
-    def __init__(self, root: str, direct: Sequence[str]) -> None:
+    def __init__(self, root: str, is_direct: Callable[[str], bool]) -> None:
         self._written, self._deleted = os.path.join(root, "written"), os.path.join(root, "deleted")
-        self._direct = tuple(os.path.join(folder, "") for folder in direct)
+        self._accepts = is_direct
         os.makedirs(self._written, exist_ok=True)
 
     def install(self) -> None:
@@ -85,7 +85,7 @@ class FileOverlay:
         folder, name = os.path.split(os.path.abspath(path))
         real = os.path.realpath(path) if follows_link else os.path.join(os.path.realpath(folder), name)
         is_stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/"))
-        return is_stream or os.path.join(real, "").startswith(self._direct)
+        return is_stream or self._accepts(real)
 
     def _past_own_links(self, path: str, follows_last: bool, links_left: int = 40) -> str:
         """Follows the links that the script has made. One may lead back to the user's files."""
@@ -192,7 +192,7 @@ class FileOverlay:
         current, is_direct = self._current(source), self._is_direct(source, follows_link=False)
         place = self._writable(target, follows_link=False)
         if is_direct or current != source or not os.path.lexists(source):
-            call(current, place)
+            _move(call, current, place)
         else:  # The user's own stays where it is.
             with suppress(FileNotFoundError):
                 (os.rmdir if os.path.isdir(place) and not os.path.islink(place) else os.remove)(place)
@@ -239,6 +239,25 @@ class _FolderEntries:
         pass
 
     __enter__, __exit__ = __iter__, close
+
+
+def _move(rename: Any, source: str, target: str) -> None:
+    """The trial's mounts divide what is one file system to the script, and overlayfs cannot rename an old folder."""
+    try:
+        rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        if not os.path.isdir(target) or os.path.islink(target):
+            with suppress(FileNotFoundError):
+                os.lstat(source)
+                os.remove(target)
+            shutil.move(source, target)
+        elif os.listdir(target):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), target) from None
+        else:
+            shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+            shutil.rmtree(source)
 
 
 def _make_stand_in(source: str, place: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..isolation import isolate
+from ..isolation import Isolation
 from ..messages import TrialRequest
 from .flags import override_flags
 from .runtime import override_runtime
@@ -10,13 +10,13 @@ from .trainer import override_trainer
 from .trial import TrialRank
 
 
-def run_trial(request: TrialRequest, script: Callable[[], None], scratch: str, events: int) -> int:
+def run_trial(request: TrialRequest, script: Callable[[], None], isolation: Isolation, events: int) -> int:
     """Returns the script's exit status, if it ends before the last timed step."""
     trial = TrialRank(request, events)
     for override in (override_flags, override_trainer, override_runtime):
         override(trial)
     trial.count_steps()
-    isolate(scratch, request.writable)
+    isolation.restrict_rank()
     try:
         script()
     except SystemExit as exit:

@@ -1,5 +1,8 @@
 from pathlib import Path
 
+#: An ordinary user, and a further group of theirs.
+USER, OTHER_GROUP = 4321, 4322
+
 
 def contents(folder="."):
     """Every path in the folder, with a file's bytes and time."""

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from ..._utils.values import parse_bool
 from .caches import COMPILED, DOWNLOADS
 from .landlock import allow_writes_only_in, has_landlock
+from .mirror import MirrorTree
 from .mounts import OverlayMounts, is_in
 from .overlay import FileOverlay
 from .writable import hide_until_made
@@ -45,14 +46,19 @@ class Isolation:
             obstacle = None if self._is_direct(os.getcwd()) else "overlayfs cannot cover the working folder"
         #: What to tell the user, where overlayfs is not in use.
         self.warning = obstacle and _warning(obstacle)
+        self._tree = MirrorTree(os.path.join(self._scratch, "files"))
+        if not self._is_direct(os.getcwd()):
+            self._tree.add_project(os.getcwd(), self._is_direct)
         self._set_variables()
 
     def restrict_rank(self) -> None:
         """In each rank, just before the script."""
         sys.dont_write_bytecode = True
-        FileOverlay(os.path.join(self._scratch, "files"), self._is_direct).install()
+        if not self._is_direct(os.getcwd()):
+            os.chdir(self._tree.place(os.getcwd()))
+        FileOverlay(self._tree, os.path.join(self._scratch, "deleted"), self._is_direct).install()
         if self._made:
-            hide_until_made(self._made, self._scratch)
+            hide_until_made(self._made, self._scratch, self._tree.real_path)
         self._mounts.drop_privileges()
         allow_writes_only_in([*self._real, *self._mounts.covered])
 
@@ -77,19 +83,19 @@ class Isolation:
 
 
 def _used_folders(words: Sequence[str]) -> list[str]:
-    """The working and home folders, and the nearest one to each path among the words."""
-    folders = []
-    for word in (".", "~", *words):
-        folder = os.path.realpath(os.path.expanduser(word.rpartition("=")[2]))
+    """The working and home folders, and the nearest one above each path among the words."""
+    folders = [os.getcwd(), os.path.realpath(os.path.expanduser("~"))]
+    for word in words:
+        folder = os.path.dirname(os.path.realpath(os.path.expanduser(word.rpartition("=")[2])))
         while not os.path.isdir(folder):
             folder = os.path.dirname(folder)
         folders.append(folder)
-    return folders
+    return list(filter(os.path.isdir, folders))
 
 
 def _warning(obstacle: str) -> str:
-    others = "is refused outside --writable folders" if has_landlock() else "is real, as there is no Landlock either"
+    others = "needs --writable" if has_landlock() else "is real, as there is no Landlock either"
     return (
-        f"Trials use the weaker file isolation, since {obstacle}. What the script writes from Python is discarded. "
-        f"A write by native code or by another program {others}."
+        f"Trials use the weaker file isolation, since {obstacle}. They run in a mirror of the working folder. "
+        f"A write by native code or by another program to an existing file, or outside that folder, {others}."
     )

@@ -20,6 +20,7 @@ _ADVICE = (
 
 
 def with_advice(reason: str) -> str:
+    reason = re.sub(r"[^\s'\"=]*/tune-\w+/files(?=/)", "", reason)  # A path in the mirror, as the user knows it.
     return f"{reason.rstrip('.')}. {_ADVICE}" if _FILE_ERROR.search(reason) else reason
 
 

@@ -143,7 +143,8 @@ class OverlayMounts:
         if is_in(folder, self._real) or (is_in(folder, _SYSTEM) and not used):
             return
         below = [point for point in points if point != folder and is_in(point, [folder])]
-        is_plain = points.get(folder) != "autofs" and (folder in used or not is_in(folder, _SYSTEM))
+        is_plain = points.get(folder) != "autofs" and folder not in _SYSTEM
+        is_plain &= folder in used or not is_in(folder, _SYSTEM)
         if is_plain and not below:
             yield folder
             return

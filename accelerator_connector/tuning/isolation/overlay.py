@@ -5,6 +5,7 @@ import errno
 import hashlib
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,6 +16,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..._compat.cpython_functions import replace_everywhere
+from .mirror import MirrorTree
 
 #: A file that is opened for an update is copied first, up to this size.
 _LARGEST_COPY = 1 << 30
@@ -30,13 +32,11 @@ _is_inside: ContextVar[bool] = ContextVar("is_inside", default=False)
 class FileOverlay:
     """A copy-on-write view of the file system. It leaves alone the real paths that `is_direct` accepts.
 
-    A written file lies under `root`, and so does a marker for each one that was deleted. Processes may share a root.
+    A written file lies in the `tree`, and a deleted one has a marker in the folder `deleted`. Processes may share both.
     """
 
-    def __init__(self, root: str, is_direct: Callable[[str], bool]) -> None:
-        self._written, self._deleted = os.path.join(root, "written"), os.path.join(root, "deleted")
-        self._accepts = is_direct
-        os.makedirs(self._written, exist_ok=True)
+    def __init__(self, tree: MirrorTree, deleted: str, is_direct: Callable[[str], bool]) -> None:
+        self._tree, self._deleted, self._accepts = tree, deleted, is_direct
 
     def install(self) -> None:
         """Replaces the functions for the rest of this process, also where a module has imported one by name."""
@@ -46,6 +46,7 @@ class FileOverlay:
             builtins.open: self._open,
             os.open: self._os_open,
             os.mkdir: self._mkdir,
+            os.chdir: self._chdir,
             os.listdir: self._listdir,
             os.scandir: self._scandir,
             shutil.rmtree: self._remove,
@@ -63,14 +64,9 @@ class FileOverlay:
         if find_spec("safetensors"):
             save_file = import_module("safetensors.torch").save_file
             replacements[id(save_file)] = _replacement(save_file, partial(self._save, "filename"))
-        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
-            supported.update([replacements[id(one)] for one in supported if id(one) in replacements])
         replace_everywhere(replacements)
 
     # Where a path is.
-
-    def _copy_of(self, path: str) -> str:
-        return self._written + os.path.abspath(path)
 
     def _marker(self, path: str) -> str:
         return os.path.join(self._deleted, hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest())
@@ -82,60 +78,72 @@ class FileOverlay:
         return any(os.path.exists(self._marker(os.sep.join(parts[:end]))) for end in range(2, len(parts) + 1))
 
     def _is_direct(self, path: str, follows_link: bool = True) -> bool:
-        folder, name = os.path.split(os.path.abspath(path))
-        real = os.path.realpath(path) if follows_link else os.path.join(os.path.realpath(folder), name)
         is_stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/"))
-        return is_stream or self._accepts(real)
+        return is_stream or self._accepts(_resolved(path, follows_link))
 
-    def _past_own_links(self, path: str, follows_last: bool, links_left: int = 40) -> str:
-        """Follows the links that the script has made. One may lead back to the user's files."""
-        parts = os.path.abspath(path).split(os.sep)
+    def _past_links(self, path: str, follows_last: bool, links_left: int = 40) -> str:
+        """Follows links, first those that the script has made. One may lead back to the user's files."""
+        parts = os.path.abspath(path := self._tree.real_path(path)).split(os.sep)
         for end in range(2, len(parts) + follows_last):
-            if not os.path.lexists(copy := self._written + os.sep.join(parts[:end])):
+            if not os.path.lexists(copy := self._tree.root + os.sep.join(parts[:end])):
                 break
             if os.path.islink(copy) and not _is_stand_in(copy):
+                if not self._tree.place(os.sep.join(parts[:end])):
+                    break
                 if not links_left:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
                 target = os.path.join(os.sep, *parts[: end - 1], os.readlink(copy), *parts[end:])
-                return self._past_own_links(target, follows_last, links_left - 1)
-        return path
+                return self._past_links(target, follows_last, links_left - 1)
+        if not path or self._is_direct(path, follows_last) or self._is_deleted(path):
+            return path
+        # Two paths to one of the user's files must lead to one copy.
+        real = _resolved(path, follows_last)
+        is_same = real == os.path.abspath(path) or not links_left
+        return path if is_same else self._past_links(real, follows_last, links_left - 1)
 
     def _current(self, path: str, follows_link: bool = False) -> str:
         """Where `path` is read. A folder that is in both places is the real one."""
-        path = self._past_own_links(path, follows_link)
-        copy = self._copy_of(path)
+        path = self._past_links(path, follows_link)
+        copy = self._tree.place(path)
         has_copy = os.path.lexists(copy) and not (os.path.isdir(copy) and os.path.isdir(path))
         return copy if path and (has_copy or self._is_deleted(path)) else path
 
     def _writable(self, path: str, keeps_content: bool = False, follows_link: bool = True) -> str:
         """Where `path` is written."""
-        path = self._past_own_links(path, follows_link)
+        path = self._past_links(path, follows_link)
         if not path or self._is_direct(path, follows_link):
             return path
-        copy, current = self._copy_of(path), self._current(path)
+        parent, current = os.path.dirname(os.path.abspath(path)), self._current(path)
+        if not os.path.isdir(self._current(parent)):
+            code = errno.ENOTDIR if os.path.lexists(self._current(parent)) else errno.ENOENT
+            raise OSError(code, os.strerror(code), path)
+        copy = os.path.join(self._add_folder(parent), os.path.basename(os.path.abspath(path)))
         if follows_link and _is_stand_in(copy):
             current = os.readlink(copy)
             os.remove(copy)
-        if os.path.isdir(self._current(os.path.dirname(os.path.abspath(path)))):
-            os.makedirs(os.path.dirname(copy), exist_ok=True)
-        if current != copy and os.path.isdir(current):
-            os.makedirs(copy, exist_ok=True)
-        elif keeps_content and current != copy and os.path.exists(current):
+        if current != copy and os.path.isdir(current) and (follows_link or not os.path.islink(current)):
+            return self._add_folder(path)
+        self._tree.remove_link(path)
+        if keeps_content and current != copy and os.path.exists(current):
             if os.path.getsize(current) > _LARGEST_COPY:
                 problem = "A trial writes to a copy, and this file is over 1 GiB. Open it for reading only"
                 raise PermissionError(errno.EACCES, problem, path)
             shutil.copyfile(current, copy)
         return copy
 
+    def _add_folder(self, path: str) -> str:
+        return self._tree.add_folder(path, self._is_deleted)
+
     def _names(self, path: str) -> dict[str, str]:
         """A folder's entries, each with the folder that really holds it."""
-        path = self._past_own_links(path, follows_last=True)
-        current, copy = self._current(path), self._copy_of(path)
+        path = self._past_links(path, follows_last=True)
+        current, copy = self._current(path), self._tree.place(path)
         names = dict.fromkeys(os.listdir(current), current)
         if current != copy and os.path.isdir(self._deleted):
             names = {name: current for name in names if not os.path.exists(self._marker(os.path.join(path, name)))}
         for name in os.listdir(copy) if os.path.isdir(copy) else ():
-            names[name] = current if self._current(entry := os.path.join(path, name)) == entry else copy
+            if self._tree.place(entry := os.path.join(path, name)):
+                names[name] = current if self._current(entry) == entry else copy
         return names
 
     # What each function does. The first argument is the original.
@@ -167,13 +175,19 @@ class FileOverlay:
         return call(*args[:1], *map(place, args[1:2]), *args[2:], **options)
 
     def _mkdir(self, call: Any, path: str, /, *args: Any, **options: Any) -> Any:
-        if os.path.lexists(self._current(path)):
+        if os.path.lexists(current := self._current(path)):
+            if os.path.isdir(current):
+                self._writable(path)  # Native code may be about to write in it.
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
         return call(self._writable(path), *args, **options)
 
+    def _chdir(self, call: Any, path: str, /) -> Any:
+        current = self._current(path, follows_link=True)
+        return call(self._writable(path) if os.path.isdir(current) else current)
+
     def _remove(self, call: Any, path: str, /, *args: Any, **options: Any) -> None:
-        path = self._past_own_links(path, follows_last=False)
-        copy, current = self._copy_of(path), self._current(path)
+        path = self._past_links(path, follows_last=False)
+        copy, current = self._tree.place(path), self._current(path)
         if self._is_direct(path, follows_link=False) or not os.path.lexists(current):
             return call(current, *args, **options)  # type: ignore[no-any-return]
         if call.__name__ == "rmdir" and self._names(path):
@@ -186,9 +200,11 @@ class FileOverlay:
         if os.path.lexists(path):
             os.makedirs(self._deleted, exist_ok=True)
             open(self._marker(path), "w").close()
+            self._add_folder(os.path.dirname(os.path.abspath(path)))
+            self._tree.remove_link(path)
 
     def _rename(self, call: Any, source: str, target: Any, /) -> None:
-        source, target = self._past_own_links(source, follows_last=False), os.fsdecode(target)
+        source, target = self._past_links(source, follows_last=False), os.fsdecode(target)
         current, is_direct = self._current(source), self._is_direct(source, follows_link=False)
         place = self._writable(target, follows_link=False)
         if is_direct or current != source or not os.path.lexists(source):
@@ -202,7 +218,9 @@ class FileOverlay:
                 for name in os.listdir(source):
                     os.rename(os.path.join(source, name), os.path.join(target, name))
                 _is_inside.set(True)
-                shutil.rmtree(self._copy_of(source), ignore_errors=True)
+                shutil.rmtree(self._tree.place(source), ignore_errors=True)
+            elif self._is_direct(self._past_links(target, follows_last=False), follows_link=False):
+                shutil.copy2(source, place, follow_symlinks=False)
             else:
                 _make_stand_in(source, place)
         if not is_direct:
@@ -216,20 +234,34 @@ class FileOverlay:
         return list(self._names(path))
 
     def _scandir(self, call: Any, path: str, /) -> Any:
-        if not (os.path.isdir(self._copy_of(path)) or os.path.isdir(self._deleted)):
+        real = self._past_links(path, follows_last=True)
+        if real == path and not (os.path.isdir(self._tree.place(path)) or os.path.isdir(self._deleted)):
             return call(path)
         names = self._names(path)
         entries = [one for folder in set(names.values()) for one in call(folder) if names.get(one.name) == folder]
-        return _FolderEntries(iter(entries))
+        return _FolderEntries(_FolderEntry(one, path) for one in entries)
+
+
+class _FolderEntry:
+    """An `os.DirEntry` with the path under which the script knows it."""
+
+    def __init__(self, entry: os.DirEntry[str], folder: str) -> None:
+        self._entry, self.path = entry, os.path.join(folder, entry.name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+    def __fspath__(self) -> str:
+        return self.path
 
 
 class _FolderEntries:
     """What `os.scandir` returns: an iterator, and its own context manager."""
 
-    def __init__(self, entries: Iterator[os.DirEntry[str]]) -> None:
+    def __init__(self, entries: Iterator[_FolderEntry]) -> None:
         self._entries = entries
 
-    def __next__(self) -> os.DirEntry[str]:
+    def __next__(self) -> _FolderEntry:
         return next(self._entries)
 
     def __iter__(self) -> "_FolderEntries":
@@ -241,14 +273,21 @@ class _FolderEntries:
     __enter__, __exit__ = __iter__, close
 
 
+def _resolved(path: str, follows_last: bool) -> str:
+    folder, name = os.path.split(os.path.abspath(path))
+    return os.path.realpath(path) if follows_last else os.path.join(os.path.realpath(folder), name)
+
+
 def _move(rename: Any, source: str, target: str) -> None:
     """The trial's mounts divide what is one file system to the script, and overlayfs cannot rename an old folder."""
     try:
         rename(source, target)
     except OSError as error:
-        if error.errno != errno.EXDEV:
+        is_folder = os.path.lexists(target) and stat.S_ISDIR(os.lstat(target).st_mode)
+        # A writable folder can be filled, but not replaced.
+        if error.errno != errno.EXDEV and not (is_folder and error.errno in (errno.EBUSY, errno.EACCES)):
             raise
-        if not os.path.isdir(target) or os.path.islink(target):
+        if not is_folder:
             with suppress(FileNotFoundError):
                 os.lstat(source)
                 os.remove(target)

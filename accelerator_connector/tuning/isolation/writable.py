@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from pathlib import Path
@@ -44,7 +44,7 @@ def _remove_if_empty(folder: str) -> None:
         os.rmdir(folder)
 
 
-def hide_until_made(folders: Sequence[str], markers: str) -> None:
+def hide_until_made(folders: Sequence[str], markers: str, real_path: Callable[[str], str]) -> None:
     """To Python code these folders are missing until it makes or fills them, as they are without `tune`."""
     access, listdir, names = os.access, os.listdir, {os.path.basename(folder) for folder in folders}
 
@@ -60,7 +60,7 @@ def hide_until_made(folders: Sequence[str], markers: str) -> None:
         @wraps(original)
         def call(path: Any, *args: Any, **options: Any) -> Any:
             if not isinstance(path, int) and options.get("dir_fd") is None:
-                parent, name = os.path.split(os.path.abspath(os.fsdecode(path)))
+                parent, name = os.path.split(os.path.abspath(real_path(os.fsdecode(path))))
                 if name in names and is_hidden(folder := os.path.join(os.path.realpath(parent), name)):
                     if original.__name__ == "mkdir":
                         return Path(marker(folder)).touch()
@@ -69,5 +69,4 @@ def hide_until_made(folders: Sequence[str], markers: str) -> None:
 
         return call
 
-    replacements = {id(one): hiding(one) for one in (os.stat, os.mkdir)}
-    replace_everywhere(replacements)
+    replace_everywhere({id(one): hiding(one) for one in (os.stat, os.mkdir)})

@@ -2,8 +2,9 @@
 
     python benchmarks/tune_sweep.py [--rounds 3] [--only mlp llama convolutions]
 
-The sweep has its own clock. It fits under every layout in turn, from the flags as tune prints them, and times the
-steps in a callback. It exits with 0 only if every pick is within 10% of the sweep's best.
+Each script starts from a plausible but poor layout. The sweep has its own clock. It fits under every layout in turn,
+from the flags as tune prints them, and times the steps in a callback. It exits with 0 only if every pick is within 10%
+of the sweep's best.
 """
 
 import argparse
@@ -48,7 +49,7 @@ class LanguageModel(Classifier):
 def mlp():
     """The optimizer's step and the traffic outweigh the passes."""
     blocks = [nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(6)]
-    return Classifier(nn.Sequential(*blocks)), [torch.randn(512, 1024), torch.randint(1024, (512,))], 8, 32
+    return Classifier(nn.Sequential(*blocks)), [torch.randn(512, 1024), torch.randint(1024, (512,))], 4, 32
 
 
 def llama():
@@ -56,7 +57,7 @@ def llama():
 
     sizes = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 3, "vocab_size": 2048}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=6, num_key_value_heads=2, use_cache=False)
-    return LanguageModel(transformers.LlamaForCausalLM(config)), [torch.randint(2048, (256, 64))], 2, 8
+    return LanguageModel(transformers.LlamaForCausalLM(config)), [torch.randint(2048, (256, 64))], 1, 8
 
 
 def convolutions():
@@ -64,10 +65,11 @@ def convolutions():
     blocks = [nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.ReLU()) for _ in range(4)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)]
     net = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.Sequential(*blocks), *head)
-    return Classifier(net), [torch.randn(512, 3, 32, 32), torch.randint(10, (512,))], 8, 32
+    return Classifier(net), [torch.randn(512, 3, 32, 32), torch.randint(10, (512,))], 1, 32
 
 
 MODELS = {build.__name__: build for build in (mlp, llama, convolutions)}
+OWN_STRATEGIES = {"mlp": "fsdp", "llama": "fsdp", "convolutions": "ddp"}
 
 
 def train(name, batch_size=None, **options):
@@ -115,6 +117,8 @@ def compare(name, rounds):
         marks = " (own)" * row["is_own"] + " (pick)" * (flags == pick)
         print(f"{cells[0]:>8}{cells[1]:>8}{cells[2]:>11}  {flags}{marks}")
     ratio = swept[pick] / min(swept.values())
+    own = next(row["flags"] for row in report["ranking"] if row["is_own"])
+    print(f"The pick is {swept[own] / swept[pick]:.2f} times as fast as the script's own layout.")
     print(f"The pick takes {ratio:.3f} of the best of {len(layouts)} layouts (target {TARGET:.2f}).", flush=True)
     return ratio
 
@@ -126,7 +130,7 @@ def main():
     parser.add_argument("--train", choices=MODELS, help="be the script that tune runs")
     arguments = parser.parse_args()
     if arguments.train:
-        return train(arguments.train, max_epochs=100)
+        return train(arguments.train, strategy=OWN_STRATEGIES[arguments.train], max_epochs=100)
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

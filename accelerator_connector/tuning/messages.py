@@ -30,13 +30,17 @@ class Candidate:
     batch: Sequence[int] | None = None
     #: The flags of `run` that select it, where the script leaves them open.
     run_flags: Mapping[str, Any] | None = None
+    #: Why `run` cannot select it.
+    needs_edit: str = ""
+    #: What it shards that the script's own layout keeps whole: "weights", "optimizer" or nothing.
+    newly_shards: str = ""
     predicted_seconds: float | None = None
     predicted_memory: int | None = None
     #: Lower is simpler.
     complexity: Sequence[int] = ()
     #: It changes nothing that the script fixes, apart from the strategy.
     allowed: bool = True
-    #: It is what the script runs by itself.
+    #: It is what the script runs under the command's flags.
     is_own: bool = False
 
 

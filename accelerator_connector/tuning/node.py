@@ -17,6 +17,7 @@ from ..launchers.process.variables import setting, thread_variables
 from ..launchers.run.function import plan_node
 from ..launchers.run.script import UserScript
 from ..launchers.supervisor.preload import preload
+from ..launchers.supervisor.rank_process import report_error
 from ..launchers.supervisor.supervisor import LaunchRequest, supervise
 from .isolation import Isolation
 from .messages import TrialRequest, send
@@ -77,8 +78,9 @@ def _rank(request: TrialRequest, script: UserScript, isolation: Isolation, event
     status = 1
     try:
         status = run_trial(request, partial(script, local_rank), isolation, events)
-    except Exception:
+    except Exception as error:
         traceback.print_exc()
+        report_error(error)
     finally:
         abort(status)  # The script's exit handlers may save or upload.
 

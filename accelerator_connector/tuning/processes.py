@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from .._compat.cpython import interpreter_options
 from .._utils.values import parse_int
 from ..environments.detection.catalog import detect
@@ -55,6 +57,11 @@ def launcher_for(flags: Mapping[str, Any]) -> list[str]:
         return []
     one_on_each = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     return ["srun", *one_on_each, "--whole", "--overlap", "--cpu-bind=none"]
+
+
+def wait_for_trials() -> None:
+    """An interruption that came while a trial's process was being started has only closed its input."""
+    psutil.wait_procs(psutil.Process().children(), _EXIT_SECONDS)
 
 
 class TrialProcess:

@@ -27,7 +27,7 @@ class TrialResult:
     steps: Sequence[float] = ()
     #: The most that torch allocated on any GPU.
     memory: int | None = None
-    #: The end of what the script printed.
+    #: The script's traceback, or else the end of what it printed.
     output: str = ""
 
     @property
@@ -56,12 +56,14 @@ class Tuning:
     #: The flags of `run` that the trials had.
     flags: dict[str, Any]
     results: list[TrialResult] = field(default_factory=list)
-    #: The ranked layouts, the fastest first.
+    #: The ranked layouts, in the order in which they are tried.
     candidates: list[Candidate] = field(default_factory=list)
     #: The ranks and their precision, in words.
     job: str = ""
     #: The samples in a step.
     samples: int | None = None
+    #: Why the batch size or the degrees may not vary, although there is a `global_batch_size`.
+    fixed: str = ""
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -7,22 +7,23 @@ from typing import Any, Protocol
 from .._utils.text import counted
 from ..errors import ConfigurationError
 from ..selection.catalog import STOP_SIGNALS
+from ..selection.rules import MEMORY
 from .isolation.advice import with_advice
 from .messages import FEWEST_STEPS, WARM_UP_STEPS, Candidate, TrialRequest, without_strategy
 from .processes import TrialProcess
 from .results import TrialResult, TrialStatus, Tuning
 
 _OWN = Candidate("the script's own layout", is_own=True)
-#: It is run for the ranking where the script's own layout does not get as far as the first step.
+#: It is run for the ranking where the script's own layout lacks the memory to get as far as the first step.
 _SMALLEST = Candidate(
     "strategy=FSDPStrategy(activation_checkpointing=True)",
     "ddp_fully_sharded",
     {"activation_checkpointing": True},
     ("auto_wrap_policy", "tensor_plan", "context_plan"),
+    needs_edit="these options have no name",
+    newly_shards="weights",
     complexity=(1 << 30,),
 )
-#: After so many trials that all failed alike, no further layout is tried.
-_SAME_FAILURES = 3
 _KILLED = ("was killed by SIGKILL", "was killed or crashed")
 
 
@@ -43,17 +44,16 @@ class LayoutSearch:
         """`layouts` is how many of the ranking's to time, or None for all."""
         self._request, self._layouts, self._timeout, self._display = request, layouts, timeout, display
         self.tuning = Tuning(dict(request.flags))
-        self._has_set_up = False
+        #: The checkpoint that the script gave `Runtime.load`.
+        self._loaded = ""
 
     def run(self) -> None:
-        tuning = self.tuning
-        own = self._try(_OWN)
-        # What fails before a model is set up would fail under any layout, unless the memory table refused it.
-        if own.status == "too short" or not (self._has_set_up or own.status in ("refused", "out of memory")):
+        # Any other failure is the script's: it does not run as it stands.
+        if self._try(_OWN).status not in ("timed", "out of memory"):
             return
-        if not tuning.job:
+        if not self.tuning.job:
             self._try(_SMALLEST)
-        while (waiting := self._waiting()) and not self._always_fails():
+        while waiting := self._waiting():
             self._try(waiting[0])
 
     def _waiting(self) -> list[Candidate]:
@@ -62,12 +62,6 @@ class LayoutSearch:
         failed = [result.candidate for result in self.tuning.results if not result.steps]
         best = [one for one in self.tuning.candidates if one.allowed and one not in failed][: self._layouts]
         return [one for one in best if one not in tried]
-
-    def _always_fails(self) -> bool:
-        """Whether the fault seems to be the script's. Which rank meets it first is left out of the comparison."""
-        results = self.tuning.results
-        faults = {(result.status, result.reason.partition(" failed with ")[2]) for result in results}
-        return len(results) >= _SAME_FAILURES and len(faults) == 1 and results[0].status in ("failed", "timed out")
 
     def _try(self, candidate: Candidate) -> TrialResult:
         waiting = len(self._waiting()) if self.tuning.job else None
@@ -104,9 +98,9 @@ class LayoutSearch:
                 for event in process.events(self._timeout, self._display.advance):
                     if event["topic"] in ("timed", "ended", "refused", "ranks"):
                         break
-                    steps = event.get("number", steps)
+                    steps = event.get("taken", steps)
                     self._note(event)
-                    self._display.advance(steps)
+                    self._display.advance(event.get("number"))
                 else:
                     event = {"topic": "ended", "status": 1, "reason": "the trial's process ended without a report"}
             except TimeoutError:
@@ -122,31 +116,48 @@ class LayoutSearch:
             self._request = replace(self._request, flags=self.tuning.flags, guessed=())
             return None
         if event["topic"] == "timed":
+            self.tuning.samples = event["samples"] or self.tuning.samples
             return TrialResult(candidate, "timed", steps=event["seconds"], memory=event["memory"])
-        return TrialResult(candidate, *self._failure(event, steps), output=event.get("details") or process.output)
+        output = (event.get("details") or process.output).strip()
+        return TrialResult(candidate, *self._failure(event, steps, output), output=output)
 
     def _note(self, event: dict[str, Any]) -> None:
-        self._has_set_up |= event["topic"] == "setup"
         if event["topic"] == "note" and event["text"] not in self.tuning.notes:
             self.tuning.notes.append(event["text"])
+        if event["topic"] == "loaded":
+            self._loaded = event["path"]
         if event["topic"] == "ranking":
             tuning = self.tuning
             tuning.candidates = [Candidate(**one) for one in event["candidates"]]
-            tuning.job, tuning.samples = event["job"], event["samples"]
+            tuning.job, tuning.samples, tuning.fixed = event["job"], event["samples"], event["fixed"]
             tuning.notes += event["notes"]
 
-    def _failure(self, event: dict[str, Any], steps: int) -> tuple[TrialStatus, str]:
+    def _failure(self, event: dict[str, Any], steps: int, output: str) -> tuple[TrialStatus, str]:
         if event["topic"] == "timed out":
-            where = f"after step {steps}" if steps else "before the first step"
-            return "timed out", f"nothing happened for {self._timeout:g} s {where}; --trial-timeout allows more"
+            step = f"step {steps + 1}" if steps else "the first optimizer step"
+            return "timed out", f"{step} did not end within {self._timeout:g} s; --trial-timeout allows more"
         reason = event["reason"]
         if not (reason or event["status"]):
-            needed = f"a trial needs at least {WARM_UP_STEPS + FEWEST_STEPS}. Let it train for longer"
-            text = f"the script's training ended after {counted(steps, 'optimizer step')}, and {needed}"
-            return "too short", text if steps else "the script ended without an optimizer step of a Trainer or Runtime"
-        if event.get("out_of_memory"):
+            return "too short", self._too_short(steps)
+        if "exited with status" in reason and output:  # The script has printed its error itself, as Hydra does.
+            reason += f" after printing: {output.splitlines()[-1]}"
+        if event.get("out_of_memory") or f"[{MEMORY.name} table" in f"{reason} {output}":
             return "out of memory", reason
         if any(sign in reason for sign in _KILLED):
             return "out of memory", f"{reason}, which is how the kernel frees memory"
         reason = with_advice(reason)
         return "refused" if "ConfigurationError" in reason else "failed", reason or "it was stopped by a signal"
+
+    def _too_short(self, steps: int) -> str:
+        text = "the script ended without an optimizer step of a Trainer or Runtime"
+        if steps:
+            text = (
+                f"the script's training ended after {counted(steps, 'optimizer step')}, which is too few: a trial "
+                f"needs {WARM_UP_STEPS} to warm up and then {FEWEST_STEPS} full ones. Let it train for longer"
+            )
+        if self._loaded:
+            text += (
+                f". It loaded {self._loaded}, and may have read there that its run is over: "
+                "tune it without that checkpoint"
+            )
+        return text

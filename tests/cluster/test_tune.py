@@ -27,7 +27,7 @@ def test_trials_and_the_printed_command_use_every_node_of_the_allocation(cluster
 def test_a_stop_signal_ends_the_trial_and_neither_saves_nor_requeues(cluster):
     os.mkdir("marks")
     Path("marks/seen").touch()
-    line = f"accelerator-connector tune --steps 1000000 --writable marks {scripts.__file__} allocated"
+    line = f"accelerator-connector tune --steps 1000000 --writable marks {scripts.__file__} endless"
     job = cluster.submit(f"--nodes=2 --requeue --wrap='exec {line}'")
     wait_until(Path("marks/seen").read_text, "the first steps")
     cluster.run(f"scancel --signal=USR1 {job}")

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import shutil
 import signal
 import sys
 import time
@@ -44,8 +45,12 @@ class Model(nn.Module):
         self.log("loss", loss := self(batch))
         return loss
 
-    def validation_step(self, batch):
-        mark("validated")
+    def validation_step(self, batch, index):
+        if index:
+            mark("validated more than one batch")
+
+    def on_train_end(self):
+        mark("after")
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01)
@@ -65,8 +70,19 @@ class Model(nn.Module):
 
 def trainer(faults=None, **flags):
     saver = ModelCheckpoint("checkpoints", every_n_train_steps=1, save_last=True)
-    options = {"callbacks": saver, "logger": [CSVLogger(), Uploader()], "log_every_n_steps": 1, "max_epochs": 1}
-    flags = {"accelerator": "cpu", "devices": 2, "precision": "32-true", "global_batch_size": 16, **flags}
+    options = {
+        "callbacks": saver,
+        "logger": [CSVLogger(), Uploader()],
+        "log_every_n_steps": 1,
+    }
+    flags = {
+        "max_epochs": 4,
+        "accelerator": "cpu",
+        "devices": 2,
+        "precision": "32-true",
+        "global_batch_size": 16,
+        **flags,
+    }
     atexit.register(mark, "exit handler")
     try:
         model = Model(faults)
@@ -116,6 +132,62 @@ def loop():
     mark("after")
 
 
+class ShortEpochs(Model):
+    """An epoch has a step of four batches and a step of one."""
+
+    def training_step(self, batch):
+        time.sleep(0.05)
+        return self(batch)
+
+    def validation_step(self, batch):
+        time.sleep(0.5)
+        self.log("val", 1.0)
+
+    def on_train_epoch_start(self):
+        if self.trainer.current_epoch == 1:
+            mark(os.path.isdir(self.trainer.checkpoint_callback.best_model_path))
+
+    def configure_optimizers(self):
+        optimizer, steps = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def short_epochs():
+    batches, saver = DataLoader(torch.ones(20, 16), batch_size=4), ModelCheckpoint("checkpoints", monitor="val")
+    model = ShortEpochs()
+    vars(model)["trainer"] = Trainer(accelerator="cpu", max_epochs=4, accumulate_grad_batches=4, callbacks=saver)
+    model.trainer.fit(model, batches, batches)
+
+
+def ragged_loop():
+    """An epoch has a batch of four samples and a batch of one."""
+    runtime, model = Runtime(accelerator="cpu"), Model()
+    model, optimizer = runtime.setup(model, model.configure_optimizers())
+    batches = runtime.setup_dataloaders(DataLoader(torch.ones(5, 16), batch_size=4))
+    first = runtime.load("last", {"model": model, "optimizer": optimizer})["epoch"] + 1 if os.path.isdir("last") else 0
+    for epoch in range(first, 4):
+        losses = [None] * len(batches)
+        for index, batch in enumerate(batches):
+            time.sleep(0.05 * len(batch))
+            losses[index] = model(batch)
+            runtime.backward(losses[index])
+            optimizer.step()
+        runtime.save("last", {"model": model, "optimizer": optimizer, "epoch": epoch})
+        runtime.save("marks/real", {"epoch": epoch})
+        shutil.copytree("last", f"epoch {epoch}")
+        assert runtime.load("last", {"model": model, "optimizer": optimizer}) == {"epoch": epoch}
+
+
+def typo():
+    trainer({"ddp at the start": lambda: {}["no such setting"]})
+
+
+def exiting():
+    print("lr must be positive")
+    sys.exit(1)
+
+
 def plain():
     model = Model()
     model(torch.ones(1, 16)).backward()
@@ -132,6 +204,10 @@ def lightning():
 
 def allocated():
     trainer(devices=None)
+
+
+def endless():
+    trainer(devices=None, max_epochs=-1)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -49,6 +51,8 @@ def test_a_finished_fit_is_timed_on_its_own_ranks_and_its_checkpoints_and_logs_s
     assert marks[0] == "ddp_fully_sharded 2 32-true 2 [auto_wrap_policy]"
     assert [mark.split()[1:4] for mark in marks[1:]] == [["2", "32-true", "1"]]
     assert [(len(one["steps"]), one["predicted_seconds"] > 0) for one in report["trials"]] == [(4, True)] * 2
+    block = float(re.search(r"([\d.]+) ms for each of FSDP's blocks", " ".join(report["notes"]))[1]) / 1e3
+    assert own["predicted_seconds"] >= 2 * block  # It accumulates two batches.
     assert report["samples"] == 16 and best["command"] is None
     assert "trial 2 of 2: " in progress and "\x1b" not in progress
 
@@ -72,6 +76,42 @@ def test_a_loop_that_has_finished_before_is_timed_up_to_its_end_and_no_further()
     assert (marks, report["samples"]) == ([], 16)
     command = next(one["command"] for one in report["trials"] if not one["is_own"])
     assert command.startswith("accelerator-connector run --devices 2 --strategy ")
+    shards = {one["flags"].removeprefix("strategy="): one["newly_shards"] for one in report["ranking"]}
+    assert [shards[name] for name in ("'ddp'", "'ddp_sharded'", "'fsdp'")] == ["", "optimizer", "weights"]
+
+
+@pytest.mark.parametrize(("script", "samples", "expected"), [("short_epochs", 16, ["True"]), ("ragged_loop", 4, [])])
+def test_the_scripts_own_epochs_run_with_their_saves_and_only_full_steps_count(script, samples, expected):
+    report, marks, _ = tune("--layouts", "1", script)
+    steps = report["trials"][0]["steps"]
+    assert (len(steps), report["samples"], marks[1:]) == (2, samples, expected)
+    assert 0.2 <= min(steps) < 0.7  # A validation would add 0.5 s.
+
+
+def test_a_run_that_reads_its_end_from_a_checkpoint_is_told_so():
+    python(scripts.__file__, "ragged_loop")
+    shutil.rmtree("marks")
+    assert "It loaded last, and may have read there that its run is over" in tune("ragged_loop", status=1)[2]
+
+
+@pytest.mark.parametrize(("script", "error"), [("typo", "KeyError: 'no such setting'"), ("exiting", "be positive.")])
+def test_the_scripts_error_ends_the_output_of_the_only_trial(script, error):
+    errors = tune("--devices", "2", script, status=1)[2]
+    assert errors.rstrip().endswith(error) and errors.count(error) == 1 and "trial 2" not in errors
+
+
+def test_an_interruption_as_a_trial_starts_leaves_no_process():
+    code = (
+        "import signal, subprocess, sys, psutil\n"
+        "from accelerator_connector.cli.main import main\n"
+        "start = subprocess.Popen._execute_child\n"
+        "def interrupted(self, *args):\n"
+        "    start(self, *args)\n"
+        "    if 'tuning.node' in str(args[0]): signal.raise_signal(signal.SIGINT)\n"
+        "subprocess.Popen._execute_child = interrupted\n"
+        "print(main(['tune', sys.argv[1], 'loop']), psutil.Process().children())"
+    )
+    assert run(sys.executable, "-c", code, scripts.__file__, timeout=100).stdout.splitlines()[-1] == "130 []"
 
 
 def test_ctrl_c_in_a_trial_that_hangs_reports_the_earlier_ones():
@@ -90,7 +130,7 @@ def test_ctrl_c_in_a_trial_that_hangs_reports_the_earlier_ones():
     ("words", "status", "expected"),
     [
         (["broken"], 1, "KeyError: 'no such setting'"),
-        (["--trial-timeout", "0.1", "hanging"], 1, "nothing happened for 0.1 s before the first step"),
+        (["--trial-timeout", "0.1", "hanging"], 1, "the first optimizer step did not end within 0.1 s"),
         (["plain"], 2, "without accelerator_connector's Trainer or Runtime"),
         (["lightning"], 2, "Lightning's own Trainer"),
     ],

@@ -11,11 +11,11 @@ from accelerator_connector.tuning.messages import Candidate, TrialRequest
 from accelerator_connector.tuning.results import TrialResult, Tuning
 from tests.processes import ROOT
 
-REQUEST = TrialRequest(["train.py"], False, {}, 15)
+REQUEST = TrialRequest(["train.py"], False, {"devices": 2}, 3)
 
 
 def timed(name, simplicity, *steps, **fields):
-    candidate = Candidate(f"strategy={name!r}", complexity=[simplicity], run_flags={"strategy": name}, **fields)
+    candidate = Candidate(f"strategy={name!r}", complexity=[simplicity], **{"run_flags": {"strategy": name}, **fields})
     return TrialResult(candidate, "timed", steps=steps)
 
 
@@ -47,15 +47,38 @@ def test_the_printed_command_gives_a_shell_the_same_words_and_devices():
 
 
 def test_the_trainers_flags_and_the_loaders_are_printed_apart():
-    result = TrialResult(Candidate("strategy='ddp', tensor_parallel=2, batch_size=8"), "timed", steps=[1.0, 1.0])
-    *_, flags, _, loader = report.as_text(Tuning({}, [result]), REQUEST, True).splitlines()
-    assert (flags.strip(), loader.strip()) == ("strategy='ddp', tensor_parallel=2", "batch_size=8")
+    candidate = Candidate("strategy='ddp', tensor_parallel=2, batch_size=8", needs_edit="the batch_size changes")
+    result = TrialResult(candidate, "timed", steps=[1.0, 1.0])
+    *_, flags, _, loader, no_command = report.as_text(Tuning({}, [result]), REQUEST, True).splitlines()
+    assert (flags.strip(), loader.strip()) == ("devices=2, strategy='ddp', tensor_parallel=2", "batch_size=8")
+    assert no_command.endswith("since the batch_size changes.")
+
+
+@pytest.mark.parametrize(("own_seconds", "strategy", "tensor"), [(1.0, "fsdp", 2), (3.0, "ddp", 1)])
+def test_the_advice_keeps_the_commands_flags(own_seconds, strategy, tensor):
+    flags = {"strategy": "fsdp", "devices": 2, "precision": "bf16-mixed", "tensor_parallel": 2}
+    other = Candidate("strategy='ddp', tensor_parallel=1", run_flags={"strategy": "ddp", "tensor_parallel": 1})
+    results = [timed("fsdp", 0, own_seconds, own_seconds, is_own=True), TrialResult(other, "timed", steps=[2.0, 2.0])]
+    text = report.as_text(Tuning(flags, results), TrialRequest(["train.py"], False, flags, 2), True)
+    *_, arguments, _, command = text.splitlines()
+    expected, words = flags | {"strategy": strategy, "tensor_parallel": tensor}, shlex.split(command)[2:-1]
+    assert eval(f"dict({arguments})") == expected
+    assert dict(zip(words[::2], words[1::2], strict=True)) == {
+        f"--{name.replace('_', '-')}": str(value) for name, value in expected.items()
+    }
+    assert "(the command's)" in text and "the script's own" not in text
+
+
+def test_flags_that_came_from_an_allocation_are_not_advised_for_the_script():
+    request = TrialRequest(["train.py"], False, {"num_nodes": 2}, 2, guessed=["num_nodes"])
+    tuning = Tuning({"num_nodes": 2}, [timed("ddp", 0, 1.0, 1.0, is_own=True)])
+    assert report.as_text(tuning, request, True).splitlines()[-1].startswith("Keep the script as it is")
 
 
 def test_the_page_shows_a_report_as_it_is_printed():
     results = [
         timed("ddp", 0, 0.41, 0.42, 0.43, predicted_seconds=0.35, is_own=True),
-        timed("ddp_sharded", 1, 0.29, 0.3, 0.31, predicted_seconds=0.26),
+        timed("ddp_sharded", 1, 0.29, 0.3, 0.31, predicted_seconds=0.26, newly_shards="optimizer"),
         timed("fsdp", 3, 0.37, 0.38, 0.39, predicted_seconds=0.31),
     ]
     tuning = Tuning({"devices": 2}, results, job="2 cpu ranks, precision 32-true", samples=32)
@@ -67,6 +90,7 @@ def test_the_page_shows_a_report_as_it_is_printed():
     [
         ("", {}, "nothing to tune"),
         ("missing.py", {}, "no script 'missing.py'"),
+        ("python3 -u train.py --lr 1", {}, "end the command with: train.py --lr 1"),
         ("--steps 1 -m train", {}, "--steps 1"),
         ("--layouts 0 -m train", {}, "or all"),
         ("--trial-timeout nan -m train", {}, "--trial-timeout nan"),

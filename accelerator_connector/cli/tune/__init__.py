@@ -1,8 +1,11 @@
 """`accelerator-connector tune`: times a script under the best few layouts, and prints the flags to use."""
 
 import argparse
+import itertools
 import json
 import os
+import re
+import shlex
 import signal
 import sys
 from contextlib import suppress
@@ -16,11 +19,13 @@ from ...selection.flags.parser import parse
 from ...tuning.isolation.advice import unfinished_data
 from ...tuning.isolation.writable import writable_folders
 from ...tuning.messages import FEWEST_STEPS, WARM_UP_STEPS, TrialRequest
-from ...tuning.processes import allocation_flags
+from ...tuning.processes import allocation_flags, wait_for_trials
 from ...tuning.search import LayoutSearch
 from ..flags import Once, add_flags, given_flags
 from . import report
 from .progress import TrialProgress
+
+_STARTER = re.compile(r"python[\d.]*|torchrun")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("trials").add_argument
     add("--layouts", metavar="N", action=Once, help="how many of the best layouts to time, or all; 3 by default")
     add("--steps", metavar="N", action=Once, help=f"the steps to time, after {WARM_UP_STEPS} to warm up; 15 by default")
-    summary = "end a trial that has made no progress for so long; 600 by default"
+    summary = "end a trial that has taken no optimizer step for so long; 600 by default"
     add("--trial-timeout", "--trial_timeout", metavar="SECONDS", action=Once, help=summary)
     summary = "a folder in which trials may really write, such as one for prepared data; may be repeated"
     add("--writable", metavar="FOLDER", action="append", default=[], help=summary)
@@ -55,16 +60,20 @@ def run(arguments: argparse.Namespace) -> int:
     with writable_folders(request.writable) as made, TrialProgress(WARM_UP_STEPS + request.steps) as progress:
         search = LayoutSearch(replace(request, made=made), layouts, timeout, progress)
         with suppress(KeyboardInterrupt), signals.handling([signal.SIGINT, *signals.stop_signals()], stop):
-            search.run()
+            with suppress(KeyboardInterrupt):
+                search.run()
+            if stopped_by:
+                wait_for_trials()
     tuning = search.tuning
     for warning in unfinished_data(request.writable, tuning.results):
         print(f"warning: {warning}", file=sys.stderr)
-    if not (tuning.pick or stopped_by):
-        print(report.failure(tuning), file=sys.stderr)
     if arguments.json:
         print(json.dumps(report.as_json(tuning, request, is_complete=not stopped_by), indent=2))
     elif tuning.pick or stopped_by or len(tuning.results) > 1:
         print(report.as_text(tuning, request, is_complete=not stopped_by))
+    if not (tuning.pick or stopped_by):
+        sys.stdout.flush()
+        print(report.failure(tuning), file=sys.stderr)
     return 128 + stopped_by[0] if stopped_by else 0 if tuning.pick else 1
 
 
@@ -74,6 +83,10 @@ def _request(arguments: argparse.Namespace) -> TrialRequest:
         del words[0]
     if not words:
         raise ConfigurationError("There is nothing to tune.", "Give a script, or -m and a module, after the flags.")
+    if not is_module and _STARTER.fullmatch(os.path.basename(words[0])):
+        script = itertools.dropwhile(lambda word: word != "-m" and not word.endswith(".py"), words[1:])
+        fix = f"Leave that word out, and end the command with: {shlex.join(script) or 'script.py'}"
+        raise ConfigurationError(f"tune starts the script itself, but was given {words[0]!r} before it.", fix)
     UserScript(words[0], (), is_module).must_import_torch_itself()  # It refuses a script that is not there.
     writable = [os.path.expanduser(folder) for folder in arguments.writable]
     flags = given_flags(arguments)

@@ -5,10 +5,25 @@ import textwrap
 from typing import Any
 
 from ...selection.explanation.render import WIDTH
+from ...selection.flags.parser import parse
 from ...selection.memory.model import size_text
 from ...tuning.messages import Candidate, TrialRequest, without_strategy
 from ...tuning.processes import launcher_for
 from ...tuning.results import TrialResult, Tuning
+
+#: What a pick shards that the script kept whole -> what the script may then have to change.
+_NOT_TRIED = {
+    "optimizer": (
+        "This layout shards the optimizer's state, and the script's saving and evaluation were not tried under it. "
+        "optimizer.state_dict() no longer gives that state: use runtime.save on every rank, or Trainer checkpoints."
+    ),
+    "weights": (
+        "This layout shards the weights, and the script's saving and evaluation were not tried under it. "
+        "Neither the model's state_dict() nor the optimizer's is whole any more, so torch.save would lose the result. "
+        "Use runtime.save, Trainer checkpoints or full_state_dict(), and call those and the model on every rank."
+    ),
+}
+_LAYOUT_FLAGS = ("tensor_parallel", "context_parallel")
 
 
 def time_text(seconds: float) -> str:
@@ -23,18 +38,30 @@ def as_text(tuning: Tuning, request: TrialRequest, is_complete: bool) -> str:
     if advice := tuning.advice:
         sentences.append(
             f"Not tried, as it changes what the script fixes: {advice.flags} is predicted to take "
-            f"{time_text(advice.predicted_seconds or 0)} a step, for the same samples."
+            f"{time_text(advice.predicted_seconds or 0)} a step, for the same samples. "
+            f"If the script trains the same that way, write it there and run tune again. {tuning.fixed}"
         )
+    if (fewest := min((len(result.steps) for result in tuning.timed), default=request.steps)) < request.steps:
+        sentences.append(f"The script's training ended early, so only {fewest} steps were timed.")
     if tuning.is_noisy:
         sentences.append("The steps varied so much that the order is uncertain. Give more --steps, on an idle machine.")
     if not is_complete:
         sentences.append("tune was interrupted, so a layout that was not timed may be faster.")
-    wrapped = [textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False) for text in sentences]
-    blocks = [title, _table(tuning, [*tuning.timed, *failed]), "\n".join(wrapped), _choice(tuning, request)]
-    return "\n\n".join(filter(None, blocks))
+    table = _table(tuning, [*tuning.timed, *failed], _owner(request))
+    return "\n\n".join(filter(None, [title, table, "\n".join(map(_wrapped, sentences)), _choice(tuning, request)]))
 
 
-def _table(tuning: Tuning, results: list[TrialResult]) -> str:
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text.strip(), WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def _owner(request: TrialRequest) -> str:
+    """Whose layout the first trial had."""
+    is_commands = parse(request.flags).settings.keys() & {"strategy", *_LAYOUT_FLAGS}
+    return "the command's" if is_commands else "the script's own"
+
+
+def _table(tuning: Tuning, results: list[TrialResult], owner: str) -> str:
     rows = [["measured", "predicted", "samples/s", "memory", "layout"]]
     for result in results:
         candidate = result.candidate
@@ -44,7 +71,7 @@ def _table(tuning: Tuning, results: list[TrialResult]) -> str:
                 time_text(candidate.predicted_seconds) if candidate.predicted_seconds else "-",
                 f"{tuning.samples / result.seconds:,.1f}" if result.steps and tuning.samples else "-",
                 size_text(result.memory) if result.memory else "-",
-                candidate.flags + ("  (the script's own)" if candidate.is_own and candidate.complexity else ""),
+                candidate.flags + (f"  ({owner})" if candidate.is_own and candidate.complexity else ""),
             ]
         )
     if not any(result.memory for result in results):
@@ -60,25 +87,42 @@ def _choice(tuning: Tuning, request: TrialRequest) -> str:
     lines = []
     if others := [result.candidate.flags for result in tuning.tied if result is not pick]:
         lines.append(f"It is a tie with {'; '.join(others)}, so the simplest is picked.")
-    if pick is own:
-        return "\n".join([*lines, "Keep the script as it is: no other layout that was timed is clearly faster."])
-    gain = f", {own.seconds / pick.seconds:.2f} times as fast as the script's own" if own else ""
-    flags, _, batch_size = pick.candidate.flags.partition(", batch_size=")
-    lines += [f"Use these flags in the script{gain}:", f"    {flags}"]
-    if "=..." in flags:
+    candidate, flags = pick.candidate, _flags_of_command(request, pick.candidate)
+    if pick is own and not flags:
+        lines.append("Keep the script as it is: no other layout that was timed is clearly faster.")
+        return "\n".join(lines)
+    if candidate.newly_shards:
+        lines += [_wrapped(_NOT_TRIED[candidate.newly_shards]), ""]
+    gain = f", {own.seconds / pick.seconds:.2f} times as fast as {_owner(request)}" if own else ""
+    gain = ", as no other layout that was timed is clearly faster" if pick is own else gain
+    layout, _, batch_size = ("" if pick is own else candidate.flags).partition(", batch_size=")
+    arguments = [*(f"{name}={value!r}" for name, value in flags.items()), *filter(None, [layout])]
+    lines += [f"Use these flags in the script{gain}:", f"    {', '.join(arguments)}"]
+    if "=..." in layout:
         lines.append("where ... is the value that the script has now")
     if batch_size:
         lines += ["and give the training loader:", f"    batch_size={batch_size}"]
-    if command := _command(tuning, request, pick.candidate):
-        lines += ["or leave the script as it is, and start it with:", f"    {command}"]
+    if command := _command(tuning, request, candidate):
+        lines += ["or leave its flags as they are, and start it with:", f"    {command}"]
+    else:
+        lines.append(f"`accelerator-connector run` cannot do this for you, since {candidate.needs_edit}.")
     return "\n".join(lines)
 
 
+def _flags_of_command(request: TrialRequest, candidate: Candidate) -> dict[str, Any]:
+    """Those that the user gave `tune`, and that the candidate's trial had too."""
+    given = {name: value for name, value in request.flags.items() if name not in request.guessed}
+    if candidate.is_own:
+        return given
+    return {name: value for name, value in without_strategy(given).items() if name not in _LAYOUT_FLAGS}
+
+
 def _command(tuning: Tuning, request: TrialRequest, candidate: Candidate) -> str | None:
-    if candidate.run_flags is None:
+    if candidate.run_flags is None and not candidate.is_own:
         return None
     words = [*launcher_for(tuning.flags), "accelerator-connector", "run"]
-    for name, value in (without_strategy(tuning.flags) | dict(candidate.run_flags)).items():
+    flags = tuning.flags if candidate.is_own else without_strategy(tuning.flags) | dict(candidate.run_flags or {})
+    for name, value in flags.items():
         # A comma tells one device's index from a count.
         text = ",".join(map(str, value)) + "," * (len(value) == 1) if isinstance(value, list | tuple) else str(value)
         words += [] if value is False else [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
@@ -86,15 +130,19 @@ def _command(tuning: Tuning, request: TrialRequest, candidate: Candidate) -> str
 
 
 def failure(tuning: Tuning) -> str:
-    """For a search in which nothing was timed: the script's own output and error."""
+    """For a search in which nothing was timed. It ends with the script's own error, if that has a traceback."""
     first = tuning.results[0]
-    output = f"The script's last output:\n{first.output.strip()}\n\n" if first.output.strip() else ""
-    return f"{output}error: No layout could be timed. Under {first.candidate.flags}, {first.reason.rstrip('.')}."
+    start = f"error: No layout could be timed. Under {first.candidate.flags},"
+    rank, _, error = first.reason.partition(" failed with ")
+    if error and error in first.output:
+        return f"{start} {rank} failed:\n{first.output}"
+    output = f"The script's last output:\n{first.output}\n\n" if first.output else ""
+    return f"{output}{start} {first.reason.rstrip('.')}."
 
 
 def as_json(tuning: Tuning, request: TrialRequest, is_complete: bool) -> dict[str, Any]:
     def layout(candidate: Candidate) -> dict[str, Any]:
-        names = ("flags", "is_own", "allowed", "predicted_seconds", "predicted_memory")
+        names = ("flags", "is_own", "allowed", "newly_shards", "predicted_seconds", "predicted_memory")
         return {name: getattr(candidate, name) for name in names} | {"command": _command(tuning, request, candidate)}
 
     def trial(result: TrialResult) -> dict[str, Any]:

@@ -45,7 +45,8 @@ _VIEWS = names(
     swapaxes movedim diagonal squeeze unsqueeze chunk split unbind"""
 )
 _ONLY_A_SHARD = (
-    "A sharded tensor was pickled, as by torch.save, and holds only this rank's part. "
+    "A sharded tensor was pickled, as by torch.save, and holds only this rank's part: "
+    "that file alone cannot restore the model. "
     "For whole weights, call full_state_dict() on every rank and save rank 0's result."
 )
 

@@ -20,5 +20,5 @@ def around(owner: type, name: str) -> Callable[[Callable[..., Any]], Callable[[]
     return install
 
 
-def skip(owner: type, name: str) -> None:
+def skip(owner: object, name: str) -> None:
     setattr(owner, name, lambda *args, **options: None)

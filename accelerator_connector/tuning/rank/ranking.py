@@ -10,20 +10,20 @@ from ...errors import ConfigurationError
 from ...selection.catalog import FAMILIES, STRATEGIES, StrategySpec
 from ...selection.degrees import Degrees
 from ...selection.memory.planner import MemoryPlanner, name_of
-from ...selection.speed.constants import CONSTANTS, Constants
-from ...selection.speed.hardware import Hardware
 from ...selection.speed.job import hardware_of_plan
 from ...selection.speed.layouts import Batching, Layout
 from ...selection.speed.ranking import layout_flags, rank_layouts
+from ...selection.speed.traffic import Traffic, traffic_of
 from ...sizing.check import memory_of
 from ...sizing.modules import ModuleDescription
 from ...training.rank import LiveRank
 from ..messages import Candidate
-from .figures import measure_hardware
+from .figures import SpeedFigures, measure_figures
 from .skeleton import Skeleton
 
 #: What is tried where no speed can be predicted, from the least traffic to the most.
 _UNRANKED = ("ddp", "ddp_sharded", "fsdp_hybrid", "fsdp_no_reshard", "fsdp")
+_SHARDED = ("", "optimizer", "weights")
 
 
 class ScriptLayout(NamedTuple):
@@ -47,7 +47,7 @@ def rank_candidates(rank: LiveRank, skeleton: Skeleton, batch: Any, own: ScriptL
     """Called on every rank. The first returns the fields of the ranking's event."""
     plan = rank.plan
     limits = [limit for limit in rank.collectives.all_gather_object(memory_of(plan, rank.device)) if limit]
-    hardware, constants, notes = _hardware(rank)
+    figures, notes = _figures(rank)
     if not rank.is_global_zero:
         return None
     spec = plan.outcomes.final_strategy(plan.memory)
@@ -61,52 +61,49 @@ def rank_candidates(rank: LiveRank, skeleton: Skeleton, batch: Any, own: ScriptL
         return MemoryPlanner(spec, plan, model, min(limits, default=None), own.batching.accumulation > 1)
 
     try:
-        candidates = list(_ranked(planner_for(batch), hardware, constants, own, notes))
+        candidates = list(_ranked(planner_for(batch), figures, own, notes))
     except ConfigurationError as refusal:
         candidates = list(_unranked(planner_for(None), own))
         notes = [f"No speed is predicted, so the usual strategies are tried in a fixed order. {refusal.problem}"]
-    if "strategy" in own.flags:
-        notes.append("The other trials replaced the script's strategy, and kept its ranks and its precision.")
     nodes = f" on {plan.num_nodes} nodes" if plan.num_nodes != 1 else ""
     return {
         "candidates": list(map(asdict, candidates)),
         "job": f"{counted(plan.world_size, f'{plan.accelerator} rank')}{nodes}, precision {plan.precision}",
         "samples": own.batching.samples(plan.mesh.data_shards),
+        "fixed": own.batching.reason,
         "notes": notes,
     }
 
 
-def _hardware(rank: LiveRank) -> tuple[Hardware, Constants, list[str]]:
+def _figures(rank: LiveRank) -> tuple[SpeedFigures, list[str]]:
     known = None
     with suppress(ConfigurationError):
         known = hardware_of_plan(rank.plan) if rank.plan.accelerator == "cuda" else None
     if known := rank.collectives.broadcast_object(known):
-        return known[0], CONSTANTS, known[1]
-    hardware, constants, note = measure_hardware(rank)
-    return hardware, constants, [note]
+        return SpeedFigures(known[0]), known[1]
+    figures, note = measure_figures(rank)
+    return figures, [note]
 
 
-def _ranked(
-    planner: MemoryPlanner, hardware: Hardware, constants: Constants, own: ScriptLayout, notes: list[str]
-) -> Iterator[Candidate]:
-    ranking = rank_layouts(planner, hardware, own.batching, constants)
+def _ranked(planner: MemoryPlanner, figures: SpeedFigures, own: ScriptLayout, notes: list[str]) -> Iterator[Candidate]:
+    """In the order in which to try them."""
+    ranking = rank_layouts(planner, figures.hardware, own.batching, figures.constants)
+    ranking = ranking._replace(rows=tuple(sorted(ranking.rows, key=lambda row: figures.seconds(row.speed))))
     notes += ranking.notes
-    if own.batching.reason and not all(row.allowed for row in ranking.rows):
-        notes.append(f"tune changes no more than auto would: {own.batching.reason}")
-    for row in ranking.rows:
-        predicted = {"predicted_seconds": row.speed.step_seconds, "predicted_memory": row.memory.peak}
-        yield _candidate(planner, row.layout, own, allowed=row.allowed, **predicted)
+    for row in {id(row): row for row in (*ranking.shortlist(), *ranking.rows)}.values():
+        predicted = {"predicted_seconds": figures.seconds(row.speed), "predicted_memory": row.memory.peak}
+        yield _candidate(planner, row.layout, own, allowed=row.allowed, complexity=row.complexity, **predicted)
 
 
 def _unranked(planner: MemoryPlanner, own: ScriptLayout) -> Iterator[Candidate]:
     job, spec = planner.job, planner.spec
     names = [name for name in _UNRANKED if planner.has_groups or "hybrid" not in name]
     is_comparable = job.world_size > 1 and FAMILIES[spec.family].rank_for_each == "device" and not job.mesh.pipelined
-    for name in names if is_comparable else ():
+    for order, name in enumerate(names if is_comparable else (), start=1):
         other = planner.with_own_options(name)
         if planner.allows(other) and (planner.budget is None or planner.estimate(other).peak <= planner.budget):
             layout = Layout(spec if other.is_same_as(spec) else other, job.degrees, *own.batching[:2])
-            yield _candidate(planner, layout, own)
+            yield _candidate(planner, layout, own, complexity=(0 if layout.strategy is spec else order,))
 
 
 def _candidate(planner: MemoryPlanner, layout: Layout, own: ScriptLayout, **fields: Any) -> Candidate:
@@ -117,7 +114,14 @@ def _candidate(planner: MemoryPlanner, layout: Layout, own: ScriptLayout, **fiel
     asked = Degrees(own.flags.get("tensor_parallel", 1), own.flags.get("context_parallel", 1))
     degrees = {**layout.degrees.changes_from(asked), **layout.degrees.changes_from(job.degrees)}
     other_batch, name = layout.batch_size != own.batching.batch_size, name_of(spec)
-    is_open = name and not other_batch and own.flags.keys().isdisjoint(["strategy", *degrees])
+    named = " and ".join(flag for flag in ("strategy", *degrees) if flag in own.flags)
+    obstacles = {
+        "the loader's batch_size changes": other_batch,
+        f"the script names its {named}": named,
+        "these options have no name": not name,
+    }
+    needs_edit = next((text for text, holds in obstacles.items() if holds), "")
+    sharded = _sharded(spec, layout.degrees)
     shown = spec._replace(options={name: plain.get(name, _ScriptsValue()) for name in spec.options})
     return Candidate(
         layout_flags(planner, layout._replace(strategy=shown), own.batching),
@@ -126,14 +130,17 @@ def _candidate(planner: MemoryPlanner, layout: Layout, own: ScriptLayout, **fiel
         sorted(spec.options.keys() - plain.keys()),
         degrees,
         batch if other_batch else None,
-        {"strategy": name, **degrees} if is_open else None,
-        complexity=(*reversed(layout.degrees), *_complexity(spec), other_batch),
+        {"strategy": name, **degrees} if not needs_edit else None,
+        needs_edit,
+        _SHARDED[sharded] if sharded > _sharded(planner.spec, job.degrees) else "",
         is_own=is_planned and layout.degrees == job.degrees and batch == own.running,
         **fields,
     )
 
 
-def _complexity(spec: StrategySpec) -> tuple[int, ...]:
-    """Recomputing counts most, then the family, and then the options."""
-    recomputes = bool(spec.options.get("activation_checkpointing"))
-    return recomputes, list(FAMILIES).index(spec.family), len(spec.options)
+def _sharded(spec: StrategySpec, degrees: Degrees) -> int:
+    """Its place in `_SHARDED`."""
+    traffic = Traffic()
+    with suppress(ConfigurationError):  # A plugin's is not known.
+        traffic = traffic_of(spec.family, spec.options)
+    return 2 if traffic.gathers or degrees.tensor > 1 else int(traffic.shards)

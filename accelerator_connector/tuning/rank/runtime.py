@@ -1,4 +1,4 @@
-"""Makes a hand-written loop in a trial: its training loader never ends, and nothing is saved, resumed or logged."""
+"""Makes a hand-written loop in a trial: nothing is logged, a validation is short, and nothing runs after it."""
 
 import inspect
 from collections.abc import Iterator
@@ -6,10 +6,10 @@ from contextlib import closing
 from typing import Any
 
 import torch
-from torch import nn
 
 from ...selection.speed.layouts import Batching
 from ...training.data.batches import count_samples
+from ...training.data.distributor import MicroBatch
 from ...training.runtime.log import RuntimeLog
 from ...training.runtime.prepared_loader import PreparedLoader
 from ...training.runtime.prepared_model import PreparedModel
@@ -17,27 +17,17 @@ from ...training.runtime.runtime import Runtime
 from ...training.steps.by_hand import PreparedOptimizer
 from .logger import TrialLogger
 from .loop_end import LoopWatch
-from .methods import around, skip
+from .methods import around
 from .trial import TrialRank
 
 _NO_BATCH = object()
 
 
 def override_runtime(trial: TrialRank) -> None:
-    skip(Runtime, "save")
-
     @around(RuntimeLog, "__init__")
     def open_log(original: Any, log: RuntimeLog, loggers: Any) -> None:
         original(log, loggers)
         log.loggers = [TrialLogger() for _ in log.loggers]
-
-    @around(Runtime, "load")
-    def load(original: Any, runtime: Runtime, path: Any, state: Any = None) -> Any:
-        """A resume loads only the models, since a run that had finished would have no step left."""
-        if not any(isinstance(value, torch.optim.Optimizer) for value in (state or {}).values()):
-            return original(runtime, path, state)
-        models = {key: value for key, value in state.items() if isinstance(value, nn.Module)}
-        return {key: value for key, value in original(runtime, path, models).items() if key not in state}
 
     # A Trainer that optimizes by hand uses some of the same classes.
     @around(Runtime, "setup")
@@ -49,17 +39,23 @@ def override_runtime(trial: TrialRank) -> None:
 
 def _follow_loop(trial: TrialRank, watch: LoopWatch) -> None:
     first_inputs: list[Any] = []
+    # The latest batch's samples, until a backward shows that it is one to train on.
+    fetched: list[int] = []
+
+    @around(PreparedLoader, "_total_samples")
+    def note_batch(original: Any, loader: PreparedLoader, micro_batch: MicroBatch) -> Any:
+        fetched[:] = [micro_batch.window_samples if loader._distributed.batch_size else 0]
+        return original(loader, micro_batch)
 
     @around(PreparedLoader, "__iter__")
     def batches(original: Any, loader: PreparedLoader) -> Iterator[Any]:
-        tracker, steps = loader._tracker, -1
-        while steps < trial.steps_taken:
-            steps, backwards, evaluations = trial.steps_taken, tracker.backwards, tracker.evaluations
-            with closing(original(loader)) as epoch:
-                while (batch := watch.paused()(next)(epoch, _NO_BATCH)) is not _NO_BATCH:
-                    yield batch
-                    if tracker.trainable and tracker.evaluations > evaluations and tracker.backwards == backwards:
-                        return  # A validation gets one batch, since the script may divide by their number.
+        tracker = loader._tracker
+        backwards, evaluations = tracker.backwards, tracker.evaluations
+        with closing(original(loader)) as epoch:
+            while (batch := watch.paused()(next)(epoch, _NO_BATCH)) is not _NO_BATCH:
+                yield batch
+                if tracker.trainable and tracker.evaluations > evaluations and tracker.backwards == backwards:
+                    return  # A validation gets one batch, since the script may divide by their number.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def note_inputs(model: PreparedModel, method: str, args: Any, kwargs: Any) -> None:
@@ -75,6 +71,8 @@ def _follow_loop(trial: TrialRank, watch: LoopWatch) -> None:
 
     @around(Runtime, "backward")
     def backward(original: Any, *args: Any, **options: Any) -> None:
+        if fetched:
+            trial.clock.add_batch(fetched.pop())
         watch.paused()(original)(*args, **options)
 
     @around(PreparedOptimizer, "step")
@@ -83,6 +81,6 @@ def _follow_loop(trial: TrialRank, watch: LoopWatch) -> None:
             batch = first_inputs.pop() if first_inputs else None
             running = count_samples(batch), max(1, optimizer._model.settings["the number of backward calls"])
             trial.rank_layouts(batch, Batching(*running), running)
-        if not trial.steps_taken:
+        if not trial.clock.steps_taken:
             watch.start()
         return watch.paused()(original)(optimizer, *args, **options)

@@ -6,6 +6,7 @@ from ..isolation import Isolation
 from ..messages import TrialRequest
 from .flags import override_flags
 from .runtime import override_runtime
+from .saves import override_saves
 from .trainer import override_trainer
 from .trial import TrialRank
 
@@ -13,7 +14,7 @@ from .trial import TrialRank
 def run_trial(request: TrialRequest, script: Callable[[], None], isolation: Isolation, events: int) -> int:
     """Returns the script's exit status, if it ends before the last timed step."""
     trial = TrialRank(request, events)
-    for override in (override_flags, override_trainer, override_runtime):
+    for override in (override_flags, override_trainer, override_runtime, override_saves):
         override(trial)
     trial.count_steps()
     isolation.restrict_rank()

@@ -1,4 +1,4 @@
-"""Makes a Trainer's fit in a trial: from the start, without limits, validation, checkpoints or logs."""
+"""Makes a Trainer's fit in a trial: from the start, with a short validation, and without logs or its last hooks."""
 
 import tempfile
 from copy import copy
@@ -9,24 +9,22 @@ from ...selection.catalog import STRATEGIES
 from ...selection.degrees import Degrees
 from ...selection.speed.layouts import Batching, Layout
 from ...sizing.check import chosen_batch_size
-from ...training.callbacks.foreign import monitors_among
 from ...training.data.batches import count_samples
+from ...training.data.distributor import MicroBatch
 from ...training.loops.context import TrainerCall
+from ...training.loops.evaluation import EvaluationLoop
 from ...training.loops.fit import FitLoop
 from ...training.loops.layout_conditions import with_freedoms
-from ...training.loops.limits import FitLimits
 from ...training.loops.manual_step import ManualStep
 from ...training.loops.training_step import TrainingStep
-from ...training.trainer import arguments
 from ...training.trainer.trainer import Trainer
 from .logger import TrialLogger
-from .methods import around, skip
+from .methods import around
 from .trial import TrialRank
 
 
 def override_trainer(trial: TrialRank) -> None:
     loops: list[FitLoop] = []
-    skip(Trainer, "save_checkpoint")
 
     @around(Trainer, "__init__")
     def build(original: Any, trainer: Trainer, **options: Any) -> None:
@@ -35,15 +33,9 @@ def override_trainer(trial: TrialRank) -> None:
 
     @around(Trainer, "_run_on_rank")
     def run(original: Any, trainer: Trainer, call: TrainerCall, *args: Any) -> Any:
-        callbacks = trainer.callbacks
-        trainer.callbacks = [one for one in callbacks if not (arguments.is_saver(one) or monitors_among([one]))]
         _silence_loggers(trainer)
-        if call.stage != "fit":  # The script may read its results, so one batch runs.
-            trainer.limit_val_batches = trainer.limit_test_batches = 1
-            output = original(trainer, call, *args)
-            trainer.callbacks = callbacks
-            return output
-        trainer.limit_val_batches = trainer.num_sanity_val_steps = 0
+        if call.stage != "fit":
+            return original(trainer, call, *args)
         trainer.enable_progress_bar, trainer.default_root_dir = False, tempfile.gettempdir()
         if (candidate := trial.request.candidate) and candidate.batch:
             trainer._state.forced_layout = Layout(STRATEGIES["ddp"], Degrees(), *candidate.batch)
@@ -56,24 +48,24 @@ def override_trainer(trial: TrialRank) -> None:
             original(*args, **options)
         except BaseException as error:  # The script may answer it by saving, or by another fit.
             trial.fail(error)
+
+    @around(FitLoop, "_train")
+    def train(original: Any, loop: FitLoop) -> None:
+        loops.append(loop)
+        original(loop)
         trial.finish()
 
-    # The limits themselves stay, since a schedule may be computed from them.
-    @around(FitLimits, "must_end")
-    def never(*_: Any) -> bool:
-        return False
+    @around(FitLoop, "_run_round")
+    def count_batch(original: Any, loop: FitLoop, micro_batch: MicroBatch) -> None:
+        is_counted = micro_batch.closes_window and loop._data.loader.batch_size
+        trial.clock.add_batch(micro_batch.window_samples if is_counted else 0)
+        original(loop, micro_batch)
 
-    @around(FitLimits, "allow_another_epoch")
-    def another_epoch(original: Any, limits: FitLimits) -> bool:
-        original(limits)
-        return limits._data.batch_limit != 0
-
-    @around(FitLoop, "_run_batches")
-    def repeat_batches(original: Any, loop: FitLoop) -> None:
-        """The epoch never ends, as its hooks and schedulers may need the validation's results."""
-        loops.append(loop)
-        while True:
-            original(loop)
+    @around(EvaluationLoop, "run")
+    def evaluate(original: Any, loop: EvaluationLoop, *args: Any, **options: Any) -> Any:
+        """Hooks and schedulers may need its results, so one batch runs."""
+        is_prediction = loop._context.call.stage == "predict"
+        return original(loop, *args, **options | ({} if is_prediction else {"at_most": 1}))
 
     for kind in (TrainingStep, ManualStep) if trial.request.ranks_layouts else ():
 
@@ -96,5 +88,6 @@ def _rank_layouts(trial: TrialRank, loop: FitLoop, batch: Any) -> None:
         # The batch and the degrees may change where `auto` could change them, had it this batch as an example.
         context.module = trial.skeleton.module
         vars(context.module)["example_batch"] = batch
-        batching = with_freedoms(batching, context, loop._data.loader, ())
+        validation = loop._data._validation
+        batching = with_freedoms(batching, context, loop._data.loader, validation.loaders if validation else ())
     trial.rank_layouts(batch, batching, (chosen_batch_size(context.rank.plan) or batching.batch_size, accumulation))

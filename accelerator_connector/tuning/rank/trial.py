@@ -4,9 +4,8 @@ import gc
 import os
 import threading
 import traceback
-from itertools import pairwise
+from collections.abc import Iterator
 from statistics import median
-from time import perf_counter
 from typing import Any, NoReturn
 
 import torch
@@ -15,9 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ...launchers.process.lifetime import abort, flush_output
 from ...launchers.supervisor.rank_process import report_error
 from ...selection.speed.layouts import Batching
+from ...training.data.loader import DistributedLoader
 from ...training.rank import LiveRank
 from ...training.steps.optimizer_step import OptimizerStep
 from ..messages import FEWEST_STEPS, WARM_UP_STEPS, TrialRequest, send
+from .clock import StepClock
 from .methods import around
 from .ranking import ScriptLayout, rank_candidates
 from .skeleton import Skeleton, skeleton_of
@@ -35,11 +36,7 @@ class TrialRank:
         self.skeleton: Skeleton | None = None
         self.rank: LiveRank | None = None
         self._timed: OptimizerStep | None = None
-        self._step_ends: list[float] = []
-
-    @property
-    def steps_taken(self) -> int:
-        return len(self._step_ends)
+        self.clock = StepClock(torch.device("cpu"))
 
     def tell(self, topic: str, **fields: Any) -> None:
         if self._is_first:
@@ -63,8 +60,8 @@ class TrialRank:
         @around(LiveRank, "choose_layout")
         def set_up(original: Any, rank: LiveRank, module: Any, optimizers: Any, *args: Any, **options: Any) -> Any:
             if optimizers and self.rank is None:
-                self.rank = rank
-                self.tell("setup")
+                self.rank, self.clock = rank, StepClock(rank.device)
+                self.tell("setup")  # It counts as progress.
                 self.skeleton = skeleton_of(module, optimizers) if self.request.ranks_layouts else None
             return original(rank, module, optimizers, *args, **options)
 
@@ -75,6 +72,15 @@ class TrialRank:
             if step is self._timed:
                 self._end_step()
             return stepped
+
+        @around(DistributedLoader, "epoch")
+        def run_pass(original: Any, *args: Any, **options: Any) -> Iterator[Any]:
+            """Validation, and the work at an epoch's end, belong to no step."""
+            self.clock.restart()
+            try:
+                yield from original(*args, **options)
+            finally:
+                self.clock.restart()
 
         def refuse_other_loops(*_: object) -> None:
             if self.script_flags is None:
@@ -97,22 +103,22 @@ class TrialRank:
 
     def _end_step(self) -> None:
         assert self.rank is not None
-        device = self.rank.device
-        if device.type in ("cuda", "mps"):
-            torch.accelerator.synchronize(device)
-        if device.type == "cuda" and not self._step_ends:  # Measuring the device has taken memory too.
+        clock, device = self.clock, self.rank.device
+        clock.end_step()
+        if device.type == "cuda" and clock.steps_taken == 1:  # Measuring the device has taken memory too.
             torch.cuda.reset_peak_memory_stats(device)
-        self._step_ends.append(perf_counter())
-        self.tell("step", number=self.steps_taken)
-        if self.steps_taken == WARM_UP_STEPS + self.request.steps:
+        timed = len(clock.seconds)
+        self.tell("step", number=min(clock.steps_taken, WARM_UP_STEPS) + timed, taken=clock.steps_taken)
+        if timed >= self.request.steps:
             self.finish()
 
     def finish(self) -> NoReturn:
         """On every rank, once the steps are taken or the script's loop has ended."""
-        seconds = [end - start for start, end in pairwise(self._step_ends[WARM_UP_STEPS - 1 :])]
+        seconds = self.clock.seconds
         if self.rank is None or len(seconds) < FEWEST_STEPS:
             self.end("ended", status=0, reason="")
         device = self.rank.device
         memory = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
         all_seconds, memories = zip(*self.rank.collectives.all_gather_object((seconds, memory)), strict=True)
-        self.end("timed", seconds=max(all_seconds, key=median), memory=memory and max(memories))
+        slowest, samples = max(all_seconds, key=median), self.clock.full_size.samples
+        self.end("timed", seconds=slowest, samples=samples, memory=memory and max(memories))

@@ -3,7 +3,6 @@
 Each word is a folder with a project, and names how it is isolated. Each gets a fork, so that torch loads once.
 """
 
-import ctypes
 import glob
 import importlib
 import io
@@ -25,15 +24,16 @@ import safetensors.torch
 import torch
 
 from accelerator_connector.tuning.isolation import Isolation
+from accelerator_connector.tuning.isolation.libc import call
 from accelerator_connector.tuning.isolation.writable import writable_folders
 from tests.tuning.folders import OTHER_GROUP, USER
 
 WRITABLE = ["prepared", "new/data", "unpacked", "unused"]
 
 
-def error_of(call, *args):
+def error_of(function, *args):
     try:
-        call(*args)
+        function(*args)
     except OSError as error:
         return type(error).__name__
 
@@ -144,12 +144,12 @@ def script():
     return {**seen, "top": sorted(set(os.listdir()) - {"unused"}), "existing": over_existing_files()}
 
 
-def in_fork(call, *args):
+def in_fork(function, *args):
     if child := os.fork():
         assert not os.waitpid(child, 0)[1]
         return
     try:
-        call(*args)
+        function(*args)
         os._exit(0)
     finally:
         traceback.print_exc()
@@ -172,16 +172,25 @@ def run(root):
     mode = os.path.basename(root).split("-")
     os.chdir(f"{root}/project")
     os.environ.update(HOME=f"{root}/home", HF_HOME=f"{root}/hf", TMPDIR=f"{root}/tmp")
-    os.environ["ACCELERATOR_CONNECTOR_NO_OVERLAYFS"] = str(int("mirror" in mode))
+    os.environ["ACCELERATOR_CONNECTOR_NO_OVERLAYFS"] = str(int("off" in mode))
     tempfile.tempdir = None
     with open(f"{root}/../{os.path.basename(root)}.log", "w") as log:  # A trial's output goes to a file too.
         os.dup2(log.fileno(), 2)
         os.fchmod(2, 0o666)
+    if "submount" in mode:  # In a namespace of its own, with private mounts.
+        call("unshare", 0x20000)
+        call("mount", b"none", b"/", None, 0x44000, None)
+        call("mount", b"kept", b"kept", None, 0x1000, None)
+    if "forbidden" in mode:  # This limit belongs to the new user namespace alone.
+        call("unshare", 0x10000000)
+        for name, text in {"setgroups": "deny", "uid_map": "0 0 1", "gid_map": "0 0 1"}.items():
+            Path("/proc/self", name).write_text(text)
+        Path("/proc/sys/user/max_mnt_namespaces").write_text("0")
     if "user" in mode:
         os.setgroups([OTHER_GROUP])
         os.setgid(USER)
         os.setuid(USER)
-        ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # PR_SET_DUMPABLE, as after an exec.
+        call("prctl", 4, 1, 0, 0, 0)  # PR_SET_DUMPABLE, as after an exec.
     if "plain" in mode:
         return report()
     with writable_folders(WRITABLE) as made:

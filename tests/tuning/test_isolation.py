@@ -21,7 +21,14 @@ FILES += ["home/.cache/project/best.pt", "home/notes/a.txt", "hf/run/best.pt", "
 KEPT = ["project/prepared/data.txt", "project/new/data/part.txt", "project/unpacked/part.txt", "hf/hub/models--new"]
 KEPT += ["home/.cache/torch/hub/checkpoints/weights"]
 #: "user" is an ordinary one, and "group" gives the files to a group that the user's namespace does not know.
-MODES = ["overlayfs", "mirror", *["overlayfs-user", "mirror-user", "overlayfs-user-group"] * (os.geteuid() == 0)]
+MODES = ["overlayfs", "off"]
+if os.geteuid() == 0 and not subprocess.run("unshare -m unshare -Urm true", shell=True, capture_output=True).returncode:
+    MODES += ["overlayfs-user", "overlayfs-user-group", "off-user", "submount-user", "forbidden"]
+OBSTACLES = {
+    "off": "ACCELERATOR_CONNECTOR_NO_OVERLAYFS is set",
+    "submount": "overlayfs cannot cover the working folder",
+    "forbidden": "this system allows no user namespaces",
+}
 
 
 def state(root):
@@ -70,12 +77,13 @@ def runs():
 def test_an_isolated_script_sees_what_a_plain_one_sees_and_changes_only_writable_folders_and_caches(runs, mode):
     (seen, before, after), plain = runs[mode], dict(runs["plain"][0])
     warning = seen.pop("warning")
-    if "mirror" in mode:
-        assert "weaker file isolation, since ACCELERATOR_CONNECTOR_NO_OVERLAYFS is set" in warning
+    if obstacle := OBSTACLES.get(mode.split("-")[0]):
+        assert "weaker file isolation" in warning
+        assert obstacle in warning or "TMPDIR" in warning
     elif warning:
         assert subprocess.run("unshare -Urm true", shell=True, capture_output=True).returncode or "TMPDIR" in warning
         pytest.skip(warning)
-    if "mirror" in mode or "group" in mode:
+    if obstacle or "group" in mode:
         plain["existing"] = seen["existing"]
     assert {**seen, "warning": None} == plain
     assert [after.pop(name)[1][0] for name in KEPT] == [b"new"] * len(KEPT)

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Sequence
 
 from ..._utils.values import parse_bool
@@ -34,7 +35,7 @@ class Isolation:
 
     def __init__(self, words: Sequence[str], writable: Sequence[str], made: Sequence[str] = ()) -> None:
         """`words` are the script and its arguments. `made` are the `writable` folders that `tune` had to make."""
-        self._scratch, self._made = os.path.realpath(tempfile.mkdtemp(prefix="tune-")), made
+        self._scratch, self._made = os.path.realpath(_make_scratch()), made
         self._scratch_parent = os.open(os.path.dirname(self._scratch), os.O_RDONLY)  # It stays outside the mounts.
         caches = [one.folder() for one in (*DOWNLOADS, *COMPILED.values()) if one.is_separate()]
         folders = map(os.path.realpath, (self._scratch, *_SYSTEM, *caches, *writable))
@@ -56,7 +57,7 @@ class Isolation:
         sys.dont_write_bytecode = True
         if not self._is_direct(os.getcwd()):
             os.chdir(self._tree.place(os.getcwd()))
-        FileOverlay(self._tree, os.path.join(self._scratch, "deleted"), self._is_direct).install()
+        FileOverlay(self._tree, os.path.join(self._scratch, "deleted"), self._is_direct, self._mounts.covered).install()
         if self._made:
             hide_until_made(self._made, self._scratch, self._tree.real_path)
         self._mounts.drop_privileges()
@@ -80,6 +81,16 @@ class Isolation:
         os.environ.setdefault(inductor, COMPILED[inductor].folder())
         tempfile.tempdir = temporary
         os.environ.update(_TRACKERS_OFF, TMPDIR=temporary, MLFLOW_TRACKING_URI=f"sqlite:///{temporary}/mlflow.db")
+
+
+def _make_scratch() -> str:
+    """Under the same name in each trial where possible, since libraries key their caches by paths in the mirror."""
+    folder = os.path.join(tempfile.gettempdir(), f"tune-{zlib.crc32(os.getcwdb()):08x}")
+    try:
+        os.mkdir(folder, 0o700)
+    except FileExistsError:
+        return tempfile.mkdtemp(prefix="tune-")
+    return folder
 
 
 def _used_folders(words: Sequence[str]) -> list[str]:

@@ -111,7 +111,7 @@ class OverlayMounts:
                 call("umount2", os.fsencode(self._scratch), _DETACH)
 
     def _unshare(self) -> None:
-        with suppress(PermissionError):
+        with suppress(OSError):
             call("unshare", _NEW_MOUNTS)
             return
         user, group = os.geteuid(), os.getegid()

@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial, update_wrapper
@@ -35,8 +35,9 @@ class FileOverlay:
     A written file lies in the `tree`, and a deleted one has a marker in the folder `deleted`. Processes may share both.
     """
 
-    def __init__(self, tree: MirrorTree, deleted: str, is_direct: Callable[[str], bool]) -> None:
-        self._tree, self._deleted, self._accepts = tree, deleted, is_direct
+    def __init__(self, tree: MirrorTree, deleted: str, is_direct: Callable[[str], bool], mounts: Sequence[str]) -> None:
+        """The `mounts` can be written in directly, but not removed or renamed."""
+        self._tree, self._deleted, self._accepts, self._mounts = tree, deleted, is_direct, mounts
 
     def install(self) -> None:
         """Replaces the functions for the rest of this process, also where a module has imported one by name."""
@@ -79,7 +80,9 @@ class FileOverlay:
 
     def _is_direct(self, path: str, follows_link: bool = True) -> bool:
         is_stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/"))
-        return is_stream or self._accepts(_resolved(path, follows_link))
+        real = _resolved(path, follows_link)
+        is_mount = not follows_link and real in self._mounts
+        return is_stream or (self._accepts(real) and not is_mount and not self._is_deleted(path))
 
     def _past_links(self, path: str, follows_last: bool, links_left: int = 40) -> str:
         """Follows links, first those that the script has made. One may lead back to the user's files."""

@@ -65,15 +65,17 @@ def run(arguments: argparse.Namespace) -> int:
             if stopped_by:
                 wait_for_trials()
     tuning = search.tuning
-    for warning in unfinished_data(request.writable, tuning.results):
-        print(f"warning: {warning}", file=sys.stderr)
     if arguments.json:
         print(json.dumps(report.as_json(tuning, request, is_complete=not stopped_by), indent=2))
     elif tuning.pick or stopped_by or len(tuning.results) > 1:
         print(report.as_text(tuning, request, is_complete=not stopped_by))
+    else:
+        print(*(f"note: {note}\n" for note in tuning.notes), sep="", end="", file=sys.stderr)
+    sys.stdout.flush()
     if not (tuning.pick or stopped_by):
-        sys.stdout.flush()
         print(report.failure(tuning), file=sys.stderr)
+    for warning in unfinished_data(request.writable, tuning.results):
+        print(f"warning: {warning}", file=sys.stderr)
     return 128 + stopped_by[0] if stopped_by else 0 if tuning.pick else 1
 
 

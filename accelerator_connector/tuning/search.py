@@ -8,7 +8,7 @@ from .._utils.text import counted
 from ..errors import ConfigurationError
 from ..selection.catalog import STOP_SIGNALS
 from ..selection.rules import MEMORY
-from .isolation.advice import with_advice
+from .isolation.advice import with_advice, with_real_paths
 from .messages import FEWEST_STEPS, WARM_UP_STEPS, Candidate, TrialRequest, without_strategy
 from .processes import TrialProcess
 from .results import TrialResult, TrialStatus, Tuning
@@ -34,6 +34,7 @@ class TrialDisplay(Protocol):
         """`waiting` counts this trial and those to come, once the layouts are ranked."""
 
     def advance(self, steps: int | None = None) -> None: ...
+    def warn(self, text: str) -> None: ...
     def end(self, result: TrialResult) -> None: ...
 
 
@@ -119,11 +120,12 @@ class LayoutSearch:
             self.tuning.samples = event["samples"] or self.tuning.samples
             return TrialResult(candidate, "timed", steps=event["seconds"], memory=event["memory"])
         output = (event.get("details") or process.output).strip()
-        return TrialResult(candidate, *self._failure(event, steps, output), output=output)
+        return TrialResult(candidate, *self._failure(event, steps, output), output=with_real_paths(output))
 
     def _note(self, event: dict[str, Any]) -> None:
         if event["topic"] == "note" and event["text"] not in self.tuning.notes:
             self.tuning.notes.append(event["text"])
+            self._display.warn(event["text"])
         if event["topic"] == "loaded":
             self._loaded = event["path"]
         if event["topic"] == "ranking":

@@ -69,8 +69,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(report.as_json(tuning, request, is_complete=not stopped_by), indent=2))
     elif tuning.pick or stopped_by or len(tuning.results) > 1:
         print(report.as_text(tuning, request, is_complete=not stopped_by))
-    else:
-        print(*(f"note: {note}\n" for note in tuning.notes), sep="", end="", file=sys.stderr)
     sys.stdout.flush()
     if not (tuning.pick or stopped_by):
         print(report.failure(tuning), file=sys.stderr)

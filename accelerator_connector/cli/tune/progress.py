@@ -51,6 +51,9 @@ class TrialProgress:
             if self._bar.disable:
                 self._console.print(f"{self._title}: still running ({self._stage})")
 
+    def warn(self, text: str) -> None:
+        self._console.print(f"warning: {text}")
+
     def end(self, result: TrialResult) -> None:
         self._bar.remove_task(self._task)
         outcome = f"{time_text(result.seconds)} a step" if result.steps else result.status

@@ -19,8 +19,13 @@ _ADVICE = (
 )
 
 
+def with_real_paths(text: str) -> str:
+    """Gives the paths in the mirror as the user knows them."""
+    return re.sub(r"/[^\s'\"=]*/tune-\w+/files(?=/)", "", text)
+
+
 def with_advice(reason: str) -> str:
-    reason = re.sub(r"[^\s'\"=]*/tune-\w+/files(?=/)", "", reason)  # A path in the mirror, as the user knows it.
+    reason = with_real_paths(reason)
     return f"{reason.rstrip('.')}. {_ADVICE}" if _FILE_ERROR.search(reason) else reason
 
 

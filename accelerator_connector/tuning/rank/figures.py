@@ -67,7 +67,7 @@ def measure_figures(rank: LiveRank) -> tuple[SpeedFigures, str]:
         network, network_latency = link, latency = all_reduce(ranks, None)
         text += f", an all-reduce at {network / 1e9:,.2f} GB/s and {latency * 1e3:.2f} ms a call"
         if is_cpu or dist.get_backend() == "nccl":
-            block = max(0, _block_seconds(rank) - 2 * latency)  # The model has its collectives' latency already.
+            block = _block_seconds(rank)
             text += f", {block * 1e3:.2f} ms for each of FSDP's blocks"
         if 1 < per_node < ranks:
             link, latency = all_reduce(per_node, dist.new_subgroups(per_node)[0])

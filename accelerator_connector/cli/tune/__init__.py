@@ -70,10 +70,11 @@ def run(arguments: argparse.Namespace) -> int:
     elif tuning.pick or stopped_by or len(tuning.results) > 1:
         print(report.as_text(tuning, request, is_complete=not stopped_by))
     sys.stdout.flush()
-    if not (tuning.pick or stopped_by):
-        print(report.failure(tuning), file=sys.stderr)
-    for warning in unfinished_data(request.writable, tuning.results):
-        print(f"warning: {warning}", file=sys.stderr)
+    closing = [f"warning: {text}" for text in unfinished_data(request.writable, tuning.results)]
+    if not (tuning.pick or stopped_by):  # The script's own error is the last thing that it prints.
+        closing.insert(len(closing) if tuning.results[0].status == "failed" else 0, report.failure(tuning))
+    for text in closing:
+        print(text, file=sys.stderr)
     return 128 + stopped_by[0] if stopped_by else 0 if tuning.pick else 1
 
 

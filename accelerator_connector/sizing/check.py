@@ -104,7 +104,9 @@ class MemoryCheck:
         job = plan if equal_nodes else replace(plan, local_world_size=None)
         batch = getattr(self._module, "example_batch", None) if trains and not is_sharded(self._module) else None
         planner = self._planner(strategy, job, batch)
-        memory = decide_memory(planner, self._may_change, None if batch is None else self._batching)
+        # A named strategy is not ranked: that would run its step again, and send its options to the other ranks.
+        batching = self._batching if self._may_change and batch is not None else None
+        memory = decide_memory(planner, self._may_change, batching)
         if not (trains or memory.decision.row != "fits" or memory.warning):
             return None  # An evaluation that fits goes on under the last fit's plan.
         if plan.memory and (earlier := plan.memory.layout) and not (trains and self._may_change):

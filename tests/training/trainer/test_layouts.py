@@ -102,6 +102,7 @@ def test_settings_still_count_the_users_batches(settings):
         model.steps = []
         trainer.fit(model, loader(2, samples=29), loader())
         assert chosen_batch_size(trainer.plan) == (8 if strategy == "auto" else None)
+        assert (trainer.plan.memory.ranking is None) == (strategy != "auto")  # Its options may not be picklable.
         models.append(model)
     assert models[0].steps == models[1].steps != []
     assert_same_weights(*models)

@@ -72,6 +72,7 @@ lint: .venv/.dev
 # pip has compiled the peers' byte code, but not that of an editable install.
 bench: .venv-bench/.installed .venv/.dev backends
 	.venv-bench/bin/python -m compileall -q accelerator_connector
+	$(BIN)/python benchmarks/tune_sweep.py
 	.venv-bench/bin/python -m benchmarks $(BENCH_ARGS)
 	$(BIN)/python -m benchmarks.chart benchmarks.json benchmarks.png
 	$(BIN)/python benchmarks/planning.py
@@ -80,7 +81,6 @@ bench: .venv-bench/.installed .venv/.dev backends
 	$(BIN)/python benchmarks/scale_coordinator.py
 	$(BIN)/python benchmarks/scale_training.py
 	$(BIN)/python benchmarks/model_parallel.py
-	$(BIN)/python benchmarks/tune_sweep.py
 	$(BACKENDS)/python benchmarks/pretrained_memory.py
 
 soak: .venv/.demo

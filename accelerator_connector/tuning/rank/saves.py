@@ -17,6 +17,7 @@ from .trial import TrialRank
 def override_saves(trial: TrialRank) -> None:
     last_values: dict[str, Any] = {}
     skip(storage, "remove")
+    skip(paths, "check_shared")  # Each node has its own view of the files, and an object store would be written.
 
     def leave_folder(path: Any, local_rank: int) -> None:
         location = paths.absolute("path", path)

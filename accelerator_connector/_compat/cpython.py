@@ -2,6 +2,7 @@
 
 import atexit
 import dis
+import gc
 import inspect
 import io
 import runpy
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 
@@ -90,3 +91,25 @@ class LateExitHandler:
 
     def __del__(self) -> None:
         self._function()
+
+
+class EarlyTeardown:
+    """At exit, frees a module's globals while every other module is still whole.
+
+    Python leaves that to the collector, which cannot free what a frozen object refers to, such as `typing`'s cache.
+    """
+
+    def __init__(self, module: ModuleType) -> None:
+        self._globals, name = vars(module), f"early_teardown_{id(self)}"
+        # Python empties the modules that outlive `sys.modules`, the last one first.
+        holder = vars(sys)[name] = ModuleType(name)
+        vars(holder)["teardown"] = self
+        atexit.register(sys.modules.__setitem__, name, holder)
+
+    def __del__(self) -> None:
+        # A finaliser may use the module's imports, functions and classes, so they go last.
+        for kept in ((ModuleType, FunctionType, type), ()):
+            for name in reversed(list(self._globals)):
+                if not (name.startswith("__") or isinstance(self._globals.get(name), kept)):
+                    self._globals.pop(name, None)
+            gc.collect()

@@ -178,11 +178,15 @@ class Settings:
 cached = typing.Optional[Settings]  # It keeps the script's globals in a cycle that a fork never collects.
 out = open("out" + os.environ.get("RANK", "0"), "w")
 quiet_trainer(strategy="ddp", devices=2).fit(Regression(), loader())
+class Farewell:
+    def __del__(self):
+        out.write(os.sep)
+farewell = Farewell()
 out.write(str(dill.loads(dill.dumps(lambda: Settings))() is Settings))
 """
     )
     python(*command.split(), env={"PYTHONPATH": str(ROOT)})
-    assert Path("out0").read_text() == Path("out1").read_text() == "True"
+    assert Path("out0").read_text().startswith("True") and Path("out1").read_text() == "True/"
 
 
 @pytest.mark.parametrize("runner", ["runner.py", "-m runner"])

@@ -1,6 +1,7 @@
 """Runs a script or a module in a rank as `python` itself would."""
 
 import builtins
+import gc
 import importlib.machinery
 import os
 import pkgutil
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from ..._compat.cpython import run_module_as_main
+from ..._compat.cpython import EarlyTeardown, run_module_as_main
 from ...errors import ConfigurationError
 from ..process import hydra
 from ..supervisor.preload import preload
@@ -31,7 +32,7 @@ _SETS_UP_TORCH = re.compile(
 # Before torch's import, these leave its loggers enabled, and redirect them.
 _SETS_UP_LOGGING = re.compile(rb"\b(dictConfig|fileConfig)\(|\bsys\.(stdout|stderr)\s*=[^=]")
 _IMPORTS_TORCH = re.compile(rb"^(import|from)\s+(torch|accelerator_connector)\b", re.MULTILINE)
-#: The script's module. At exit Python empties only modules that are still held, which closes the script's files.
+#: The script's module, which exists before torch is preloaded.
 _MAIN = ModuleType("__main__")
 
 
@@ -95,6 +96,8 @@ class UserScript:
         main = sys.modules["__main__"] = _MAIN
         if "__mp_main__" in sys.modules:  # The name under which a spawned worker pickles the script's classes.
             sys.modules["__mp_main__"] = main
+        if gc.get_freeze_count():
+            EarlyTeardown(main)
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
         path = os.path.join(os.getcwd(), self.target)

@@ -17,7 +17,7 @@ def test_this_python_has(name):
 
 
 def test_every_private_name_is_listed():
-    assert unlisted_names("cpython", NAMES, ours=["_function"]) == unlisted_names("sys", NAMES) == []
+    assert unlisted_names("cpython", NAMES, ours=["_function", "_globals"]) == unlisted_names("sys", NAMES) == []
 
 
 def test_this_python_closes_sys_after_the_other_modules():

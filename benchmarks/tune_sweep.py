@@ -1,6 +1,6 @@
 """Compares the pick of `accelerator-connector tune` with a full sweep, for three models on 2 CPU ranks.
 
-    python benchmarks/tune_sweep.py [--rounds 3] [--only mlp llama convolutions]
+    python benchmarks/tune_sweep.py [--rounds 8] [--only mlp llama convolutions]
 
 Each script starts from a plausible but poor layout. The sweep has its own clock. It fits under every layout in turn,
 from the flags as tune prints them, and times the steps in a callback. It exits with 0 only if every pick is within 10%
@@ -27,6 +27,8 @@ from accelerator_connector.training.callbacks import Callback
 
 TARGET = 1.10
 WARM_UP, STEPS = 2, 4
+#: A layout that takes this many times as long as the best so far gets no further round.
+CONTENDER = 1.6
 
 
 class Classifier(nn.Module):
@@ -80,11 +82,13 @@ def train(name, batch_size=None, **options):
 
 
 class StepClock(Callback):
-    def __init__(self):
-        self.ends = []
+    """It uses no hook that sees gradients, since a sharding strategy would gather them for it."""
 
-    def on_before_optimizer_step(self, *_):
-        self.ends.append(time.perf_counter())
+    def __init__(self):
+        self.starts = {}
+
+    def on_train_batch_start(self, trainer, *_):
+        self.starts.setdefault(trainer.global_step, time.perf_counter())
 
 
 def sweep(name, layouts, rounds):
@@ -95,8 +99,11 @@ def sweep(name, layouts, rounds):
     for number in range(rounds):
         for flags in layouts[:: (-1) ** number]:
             clock, options = StepClock(), eval(f"dict({flags})", {"FSDPStrategy": strategies.FSDPStrategy})
-            train(name, **options, **quiet, max_steps=WARM_UP + STEPS, callbacks=clock)
-            steps[flags] += [end - start for start, end in pairwise(clock.ends[WARM_UP - 1 :])]
+            train(name, **options, **quiet, max_steps=WARM_UP + STEPS + 1, callbacks=clock)
+            steps[flags] += [end - start for start, end in pairwise([*clock.starts.values()][WARM_UP:])]
+        medians = [{flags: statistics.median(steps[flags]) for flags in layouts}]
+        torch.distributed.broadcast_object_list(medians)
+        layouts = [flags for flags in layouts if medians[0][flags] < CONTENDER * min(medians[0].values())]
     return {flags: statistics.median(seconds) for flags, seconds in steps.items()}
 
 
@@ -125,7 +132,7 @@ def compare(name, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--train", choices=MODELS, help="be the script that tune runs")
     arguments = parser.parse_args()

@@ -25,7 +25,7 @@ from accelerator_connector.launchers.process.state import this_process
 from tests.helpers import quiet_trainer
 from tests.launchers.support import die, explode, forks, join_group, last_lines, run, sum_of_ranks, total
 from tests.ports import free_port
-from tests.processes import HANG_SECONDS
+from tests.processes import HANG_SECONDS, python
 
 
 def rank():
@@ -320,6 +320,16 @@ def test_ranks_share_the_cores_unless_the_user_chose(chosen, threads, expected, 
     mocker.patch("psutil.cpu_count", return_value=16)
     mocker.patch("torch.get_num_threads", return_value=threads)
     assert variables.thread_variables(resolve(devices=4, accelerator="cpu")) == expected
+
+
+def test_spawned_ranks_follow_a_thread_variable_that_was_set_after_torch_was_imported():
+    code = (
+        "import os; del os.environ['OMP_NUM_THREADS'], os.environ['MKL_NUM_THREADS']\n"
+        "import torch, accelerator_connector\n"
+        "torch.get_num_threads(); os.environ['OMP_NUM_THREADS'] = '1'\n"
+        "print(accelerator_connector.launch(lambda: torch.get_num_threads(), devices=2))"
+    )
+    assert python("-c", code).stdout == "[1, 1]\n"
 
 
 def test_under_pytest_the_ranks_are_spawned_and_a_bare_join_is_refused():

@@ -97,17 +97,23 @@ def _usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _cores() -> int:
+    return psutil.cpu_count(logical=False) or _usable_cpus()
+
+
 def _share_of_cores(plan: Plan) -> int | None:
     """None where there is nothing to share, or the user has chosen."""
     ranks = plan.local_world_size or 1
-    if ranks == 1 or any(os.environ.get(name) for name in _THREAD_VARIABLES):
+    if ranks == 1 or any(os.environ.get(name) for name in _THREAD_VARIABLES) or chosen_threads():
         return None
-    cpus, cores = _usable_cpus(), psutil.cpu_count(logical=False) or _usable_cpus()
-    torch = sys.modules.get("torch")
+    return max(1, min(_usable_cpus(), _cores()) // ranks)
+
+
+def chosen_threads() -> int | None:
+    """torch's thread count, unless that is its default."""
+    cpus, cores, torch = _usable_cpus(), _cores(), sys.modules.get("torch")
     torchs_defaults = (cpus, cores, cpus * cores // (os.cpu_count() or cores))
-    if torch and torch.get_num_threads() not in torchs_defaults:
-        return None
-    return max(1, min(cpus, cores) // ranks)
+    return torch.get_num_threads() if torch and torch.get_num_threads() not in torchs_defaults else None
 
 
 def cuda_has_started() -> bool:

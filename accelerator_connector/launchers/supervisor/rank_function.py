@@ -4,7 +4,6 @@ import contextlib
 import gc
 import importlib
 import io
-import os
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -14,10 +13,10 @@ import cloudpickle
 import torch
 
 from ..._utils.rng import from_bytes, to_bytes
-from ...environments.detection.handover import LaunchInfo
 from ...errors import ConfigurationError
 from ..process import pickling
 from ..process.state import this_process
+from ..process.variables import chosen_threads
 from .rank_process import report_error, reseed
 
 #: Attributes of `torch.backends`.
@@ -77,7 +76,7 @@ class _CallerSettings:
         numpy = sys.modules.get("numpy.random")
         self._numpy = numpy.get_state() if numpy else None
         self._seed, self._torch = torch.initial_seed(), to_bytes(torch.get_rng_state())
-        self._dtype, self._threads = torch.get_default_dtype(), torch.get_num_threads()
+        self._dtype, self._threads = torch.get_default_dtype(), chosen_threads()
         self._deterministic = torch.are_deterministic_algorithms_enabled()
         self._warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         self._switches = {name: attrgetter(name)(torch.backends) for name in _BACKEND_SWITCHES}
@@ -99,8 +98,7 @@ class _CallerSettings:
         torch.manual_seed(self._seed)  # GPUs start from the seed.
         torch.set_rng_state(from_bytes(self._torch))
         torch.set_default_dtype(self._dtype)
-        info = LaunchInfo.read(os.environ)
-        if not (info and "OMP_NUM_THREADS" in info.replaced):  # Otherwise the launcher has shared out the cores.
+        if self._threads:  # Otherwise the variables decide, also one that was set too late for the caller's torch.
             torch.set_num_threads(self._threads)
         if self._deterministic:
             torch.use_deterministic_algorithms(True, warn_only=self._warn_only)

@@ -27,7 +27,7 @@ from accelerator_connector.training.callbacks import Callback
 
 TARGET = 1.10
 WARM_UP, STEPS = 2, 4
-#: A layout that takes this many times as long as the best so far gets no further round.
+#: A layout whose quickest step takes this many times as long as the best one's gets no further round.
 CONTENDER = 1.6
 
 
@@ -101,9 +101,9 @@ def sweep(name, layouts, rounds):
             clock, options = StepClock(), eval(f"dict({flags})", {"FSDPStrategy": strategies.FSDPStrategy})
             train(name, **options, **quiet, max_steps=WARM_UP + STEPS + 1, callbacks=clock)
             steps[flags] += [end - start for start, end in pairwise([*clock.starts.values()][WARM_UP:])]
-        medians = [{flags: statistics.median(steps[flags]) for flags in layouts}]
-        torch.distributed.broadcast_object_list(medians)
-        layouts = [flags for flags in layouts if medians[0][flags] < CONTENDER * min(medians[0].values())]
+        quickest = [{flags: min(steps[flags]) for flags in layouts}]
+        torch.distributed.broadcast_object_list(quickest)
+        layouts = [flags for flags in layouts if quickest[0][flags] < CONTENDER * min(quickest[0].values())]
     return {flags: statistics.median(seconds) for flags, seconds in steps.items()}
 
 

@@ -16,6 +16,7 @@ import sys
 import tarfile
 import tempfile
 import traceback
+from contextlib import closing
 from os import remove
 from pathlib import Path
 
@@ -115,6 +116,21 @@ def from_native_code():
     return seen
 
 
+def through_native_libraries(folder):
+    """Over files that exist, as `save_pretrained` and `from_pretrained` would."""
+    safetensors.torch.save_file({"w": torch.ones(2)}, f"{folder}/old.safetensors")
+    torch.save(torch.ones(2), f"{folder}/old.pt")
+    with closing(sqlite3.connect(Path(folder, "old.db"))) as database, database:
+        database.execute("insert into runs values (2)")
+    return [
+        safetensors.torch.load_file(f"{folder}/old.safetensors")["w"].tolist(),
+        torch.load(f"{folder}/old.pt", mmap=True).tolist(),
+        sqlite3.connect(database=f"{folder}/old.db").execute("select * from runs").fetchall(),
+        sqlite3.connect(":memory:").execute("select 1").fetchall(),
+        bool(safetensors.safe_open | None),
+    ]
+
+
 def in_caches_and_writable_folders():
     cache, hugging_face = Path.home() / ".cache", Path(os.environ["HF_HOME"])
     shutil.rmtree(cache / "project")
@@ -141,6 +157,7 @@ def over_existing_files():
 
 def script():
     seen = {**from_python(), "native": from_native_code(), "caches": in_caches_and_writable_folders()}
+    seen["libraries"] = [through_native_libraries(folder) for folder in ("saved", Path.home() / "saved")]
     return {**seen, "top": sorted(set(os.listdir()) - {"unused"}), "existing": over_existing_files()}
 
 

@@ -1,11 +1,15 @@
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 
 from accelerator_connector.tuning.isolation.advice import unfinished_data, with_advice
 from accelerator_connector.tuning.isolation.landlock import has_landlock
@@ -48,6 +52,12 @@ def make_files(root):
         path.write_text(f"the user's {path.name}\n")
     for name in ("tmp", "hf/hub"):
         (root / name).mkdir()
+    for folder in (root / "project/saved", root / "home/saved"):
+        folder.mkdir()
+        safetensors.torch.save_file({"w": torch.zeros(2)}, folder / "old.safetensors")
+        torch.save(torch.zeros(2), folder / "old.pt")
+        with closing(sqlite3.connect(folder / "old.db")) as database:
+            database.executescript("create table runs(loss); insert into runs values (1)")
     (root / "project/link").symlink_to("elsewhere")
     for path in [root, *root.rglob("*")] if "user" in root.name else ():
         os.lchown(path, USER, OTHER_GROUP if "group" in root.name else USER)

@@ -105,8 +105,9 @@ def _used_folders(words: Sequence[str]) -> list[str]:
 
 
 def _warning(obstacle: str) -> str:
-    others = "needs --writable" if has_landlock() else "is real, as there is no Landlock either"
+    write = "is refused, unless it only sets a mode or time" if has_landlock() else "is real, as there is no Landlock"
     return (
         f"Trials use the weaker file isolation, since {obstacle}. They run in a mirror of the working folder. "
-        f"A write by native code or by another program to an existing file, or outside that folder, {others}."
+        "Native code and other programs see links there, and elsewhere your files without the trial's changes. "
+        f"Their write to an existing file, or outside that folder, {write}."
     )

@@ -15,7 +15,7 @@ _FILE_ERROR = re.compile(
 )
 _ADVICE = (
     "Trials keep their writes apart from your files. "
-    "If the script works without tune, name the folder that it writes in with --writable"
+    "If the script works without tune, let them really change the folder that it writes in, with --writable"
 )
 
 

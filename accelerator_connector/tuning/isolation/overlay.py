@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial, update_wrapper
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
+from uuid import uuid4
 
 from ..._compat.cpython_functions import replace_everywhere
 from .mirror import MirrorTree
+from .native import native_openers
 
 #: A file that is opened for an update is copied first, up to this size.
 _LARGEST_COPY = 1 << 30
@@ -41,8 +41,6 @@ class FileOverlay:
 
     def install(self) -> None:
         """Replaces the functions for the rest of this process, also where a module has imported one by name."""
-        import torch
-
         handlers: dict[Any, Callable[..., Any]] = {
             builtins.open: self._open,
             os.open: self._os_open,
@@ -60,11 +58,13 @@ class FileOverlay:
             **dict.fromkeys([os.setxattr] if sys.platform == "linux" else [], self._update),
         }
         replacements = {id(one): _replacement(one, partial(_with_paths, handler)) for one, handler in handlers.items()}
-        # These write from native code.
-        replacements[id(torch.save)] = _replacement(torch.save, partial(self._save, "f"))
-        if find_spec("safetensors"):
-            save_file = import_module("safetensors.torch").save_file
-            replacements[id(save_file)] = _replacement(save_file, partial(self._save, "filename"))
+        places: dict[str, Callable[[str], str]] = {
+            "read": partial(self._current, follows_link=True),
+            "write": self._writable,
+            "database": self._database,
+        }
+        for function, opener in native_openers():
+            replacements[id(function)] = _replacement(function, partial(opener.call, places[opener.access]))
         replace_everywhere(replacements)
 
     # Where a path is.
@@ -126,13 +126,29 @@ class FileOverlay:
             os.remove(copy)
         if current != copy and os.path.isdir(current) and (follows_link or not os.path.islink(current)):
             return self._add_folder(path)
-        self._tree.remove_link(path)
         if keeps_content and current != copy and os.path.exists(current):
-            if os.path.getsize(current) > _LARGEST_COPY:
-                problem = "A trial writes to a copy, and this file is over 1 GiB. Open it for reading only"
-                raise PermissionError(errno.EACCES, problem, path)
-            shutil.copyfile(current, copy)
+            self._copy(path, current, copy)
+        self._tree.remove_link(path)
         return copy
+
+    def _copy(self, path: str, current: str, copy: str) -> None:
+        """Several ranks may open the file at once. All of them get the first copy that is complete."""
+        if os.path.getsize(current) > _LARGEST_COPY:
+            problem = "A trial writes to a copy, and this file is over 1 GiB. Open it for reading only"
+            raise PermissionError(errno.EACCES, problem, path)
+        complete = shutil.copyfile(current, os.path.join(os.path.dirname(self._tree.root), uuid4().hex))
+        self._tree.remove_link(path)
+        with suppress(FileExistsError):
+            os.link(complete, copy)
+        os.remove(complete)
+
+    def _database(self, path: str) -> str:
+        """SQLite opens a file for writing even to read it. It reports by itself a write that does not work."""
+        if path.startswith((":memory:", "file:")):
+            return path
+        with suppress(OSError):
+            return self._writable(path, keeps_content=True)
+        return self._current(path, follows_link=True)
 
     def _add_folder(self, path: str) -> str:
         return self._tree.add_folder(path, self._is_deleted)
@@ -169,13 +185,6 @@ class FileOverlay:
     def _os_open(self, call: Any, path: str, /, flags: int, *args: Any, **options: Any) -> Any:
         place = self._writable(path, not flags & os.O_TRUNC) if flags & _WRITE_FLAGS else self._current(path, True)
         return call(place, flags, *args, **options)
-
-    def _save(self, keyword: str, call: Any, /, *args: Any, **options: Any) -> Any:
-        def place(file: Any) -> Any:
-            return self._writable(os.fsdecode(file)) if isinstance(file, str | os.PathLike) else file
-
-        options = {name: place(value) if name == keyword else value for name, value in options.items()}
-        return call(*args[:1], *map(place, args[1:2]), *args[2:], **options)
 
     def _mkdir(self, call: Any, path: str, /, *args: Any, **options: Any) -> Any:
         if os.path.lexists(current := self._current(path)):
@@ -321,6 +330,8 @@ def _replacement(original: Any, handler: Callable[..., Any]) -> Any:
         finally:
             _is_inside.reset(token)
 
+    if isinstance(original, type):  # An annotation such as `safe_open | None` needs a class.
+        return type(original.__name__, (), {"__new__": lambda _, *args, **options: call(*args, **options)})
     return update_wrapper(call, original)
 
 

@@ -28,6 +28,13 @@ def writable_folders(folders: Sequence[str]) -> Iterator[list[str]]:
 
         made = []
         for folder in folders:
+            if Path.cwd().is_relative_to(os.path.realpath(folder)):
+                problem = (
+                    f"--writable {folder!r} holds the working folder, so each trial could change all of your project."
+                )
+                raise ConfigurationError(
+                    problem, "Name a folder that has only what the script prepares, such as its data."
+                )
             try:
                 made += make(folder)
             except OSError as error:

@@ -42,6 +42,10 @@ class Candidate:
     allowed: bool = True
     #: It is what the script runs under the command's flags.
     is_own: bool = False
+    #: The Trainer's settings that count batches, where its batches need other counts than the script's.
+    counts: Mapping[str, int] = field(default_factory=dict)
+    #: A sentence on the settings that its batches cannot match exactly.
+    rounding: str = ""
 
 
 @dataclass(frozen=True)

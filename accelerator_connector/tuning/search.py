@@ -154,8 +154,8 @@ class LayoutSearch:
         text = "the script ended without an optimizer step of a Trainer or Runtime"
         if steps:
             text = (
-                f"the script's training ended after {counted(steps, 'optimizer step')}, which is too few: a trial "
-                f"needs {WARM_UP_STEPS} to warm up and then {FEWEST_STEPS} full ones. Let it train for longer"
+                f"the script's first fit or loop ended after {counted(steps, 'optimizer step')}, which is too few: "
+                f"a trial needs {WARM_UP_STEPS} to warm up and then {FEWEST_STEPS} full ones. Let it train for longer"
             )
         if self._loaded:
             text += (

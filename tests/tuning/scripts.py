@@ -93,7 +93,7 @@ def trainer(faults=None, **flags):
 
 
 def named():
-    trainer(strategy=FSDPStrategy(auto_wrap_policy={nn.Linear}))
+    trainer(strategy=FSDPStrategy(auto_wrap_policy={nn.Linear}), val_check_interval=4)
 
 
 def faulty():

@@ -47,7 +47,7 @@ def test_a_finished_fit_is_timed_on_its_own_ranks_and_its_checkpoints_and_logs_s
     own, best = report["trials"]
     assert own["is_own"] and own["flags"] == "strategy=FSDPStrategy(auto_wrap_policy=...)"
     assert best["flags"] == next(row["flags"] for row in report["ranking"] if row["allowed"])
-    assert best["flags"].endswith("batch_size=8")
+    assert best["flags"].endswith("val_check_interval=2, batch_size=8")
     assert marks[0] == "ddp_fully_sharded 2 32-true 2 [auto_wrap_policy]"
     assert [mark.split()[1:4] for mark in marks[1:]] == [["2", "32-true", "1"]]
     assert [(len(one["steps"]), one["predicted_seconds"] > 0) for one in report["trials"]] == [(4, True)] * 2

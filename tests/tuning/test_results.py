@@ -54,6 +54,14 @@ def test_the_trainers_flags_and_the_loaders_are_printed_apart():
     assert no_command.endswith("since the batch_size changes.")
 
 
+def test_advice_with_a_class_has_its_import_and_ends_with_what_is_rounded():
+    candidate = Candidate("strategy=FSDPStrategy(activation_checkpointing=True)", rounding="It is rounded.")
+    result = TrialResult(candidate, "timed", steps=[1.0, 1.0])
+    *_, flags, _, imports, _, last = report.as_text(Tuning({}, [result]), REQUEST, True).splitlines()
+    exec(f"{imports.strip()}\ngiven = dict({flags})", names := {})
+    assert (names["given"]["strategy"].family, last) == ("ddp_fully_sharded", "It is rounded.")
+
+
 @pytest.mark.parametrize(("own_seconds", "strategy", "tensor"), [(1.0, "fsdp", 2), (3.0, "ddp", 1)])
 def test_the_advice_keeps_the_commands_flags(own_seconds, strategy, tensor):
     flags = {"strategy": "fsdp", "devices": 2, "precision": "bf16-mixed", "tensor_parallel": 2}
@@ -95,6 +103,8 @@ def test_the_page_shows_a_report_as_it_is_printed():
         ("--layouts 0 -m train", {}, "or all"),
         ("--trial-timeout nan -m train", {}, "--trial-timeout nan"),
         ("--writable /dev/null -m train", {}, "'/dev/null' is not a folder"),
+        ("--writable . -m train", {}, "'.' holds the working folder"),
+        ("--writable .. -m train", {}, "'..' holds the working folder"),
         ("--strategy dpp -m train", {}, "Did you mean 'ddp'"),
         ("-m train", {"SLURM_PROCID": "1", "SLURM_LOCALID": "1", "SLURM_NTASKS": "2"}, "without the launcher"),
         ("-m train", {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}, "without the launcher"),

@@ -1,5 +1,6 @@
 """Prints what the trials showed, for people and as JSON."""
 
+import re
 import shlex
 import textwrap
 from typing import Any
@@ -100,13 +101,15 @@ def _choice(tuning: Tuning, request: TrialRequest) -> str:
     lines += [f"Use these flags in the script{gain}:", f"    {', '.join(arguments)}"]
     if "=..." in layout:
         lines.append("where ... is the value that the script has now")
+    if strategy_class := re.match(r"strategy=(\w+)\(", layout):
+        lines += ["with this import:", f"    from accelerator_connector.strategies import {strategy_class[1]}"]
     if batch_size:
         lines += ["and give the training loader:", f"    batch_size={batch_size}"]
     if command := _command(tuning, request, candidate):
         lines += ["or leave its flags as they are, and start it with:", f"    {command}"]
     else:
         lines.append(f"`accelerator-connector run` cannot do this for you, since {candidate.needs_edit}.")
-    return "\n".join(lines)
+    return "\n".join([*lines, _wrapped(candidate.rounding)]).strip()
 
 
 def _flags_of_command(request: TrialRequest, candidate: Candidate) -> dict[str, Any]:
@@ -142,7 +145,7 @@ def failure(tuning: Tuning) -> str:
 
 def as_json(tuning: Tuning, request: TrialRequest, is_complete: bool) -> dict[str, Any]:
     def layout(candidate: Candidate) -> dict[str, Any]:
-        names = ("flags", "is_own", "allowed", "newly_shards", "predicted_seconds", "predicted_memory")
+        names = ("flags", "is_own", "allowed", "newly_shards", "rounding", "predicted_seconds", "predicted_memory")
         return {name: getattr(candidate, name) for name in names} | {"command": _command(tuning, request, candidate)}
 
     def trial(result: TrialResult) -> dict[str, Any]:

@@ -66,6 +66,7 @@ def _advice(ranking: Ranking, running: RankedLayout | None, planner: MemoryPlann
     if running:
         outcome = f"be about {best.speed.tokens_per_second / running.speed.tokens_per_second - 1:.0%} faster"
     advice = f"With the same {ranking.samples:,} samples in a step, {best.flags} would {outcome}."
+    advice = f"{advice} {batching.rounding_for(best.layout.accumulation)}".strip()
     changes_a_named_degree = not job.given.isdisjoint(best.layout.degrees.changes_from(job.degrees))
     needs_a_group = job.world_size == 1 and best.layout.strategy is not planner.spec
     if not may_change or best.allowed or changes_a_named_degree or needs_a_group:

@@ -27,6 +27,10 @@ class Batching(NamedTuple):
     varies_batch: bool = False
     #: Why one of those two is only advised, although there is a `global_batch_size`.
     reason: str = ""
+    #: The script's settings that count training batches, each with its count.
+    counts: tuple[tuple[str, int], ...] = ()
+    #: Its other settings that go by whole batches.
+    whole_batches: tuple[str, ...] = ()
 
     def samples(self, data_shards: int) -> int:
         """Those of one step, in a job that was given so many data shards."""
@@ -34,6 +38,18 @@ class Batching(NamedTuple):
 
     def accumulates(self, data_shards: int) -> bool:
         return self.samples(data_shards) > self.batch_size * data_shards
+
+    def counts_for(self, accumulation: int) -> dict[str, int]:
+        """The `counts` that must change to cover the same samples, in a script whose steps have that many batches."""
+        scaled = {name: -(-count * accumulation // self.accumulation) for name, count in self.counts}
+        return dict(item for item in scaled.items() if item not in self.counts)
+
+    def rounding_for(self, accumulation: int) -> str:
+        """A sentence on the settings that cannot cover the same samples in such a script, if it has any."""
+        names = [name for name, count in self.counts if count * accumulation % self.accumulation]
+        if accumulation == self.accumulation or not (names := [*names, *self.whole_batches]):
+            return ""
+        return f"With those flags in the script, what {' or '.join(names)} covers may differ by up to one batch."
 
 
 def accumulation_for(

@@ -131,6 +131,7 @@ def layout_flags(planner: MemoryPlanner, layout: Layout, batching: Batching) -> 
         options = ", ".join(f"{option}={shown(value)}" for option, value in spec.options.items())
         strategy = f"{_SHORT_NAMES.get(class_name, class_name)}({options})"
     flags = {"strategy": strategy, **degrees.changes_from(Degrees()), **degrees.changes_from(planner.job.degrees)}
+    flags.update(batching.counts_for(layout.accumulation))
     if layout.batch_size != batching.batch_size:
         flags["batch_size"] = layout.batch_size
     # Under a global_batch_size the accumulation follows, unless the user gave one that it must agree with.

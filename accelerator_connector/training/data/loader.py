@@ -90,6 +90,7 @@ class DistributedLoader:
         self._distributor: BatchDistributor = self._new_distributor()
         self._part_key = str(self._distributor.part)
         self.batch_size: int | None = self._distributor.batch_size
+        self.drop_last = self._distributor.drop_last
         self.can_rebatch = self._distributor.can_rebatch
 
     def _measure(self) -> None:

@@ -102,8 +102,16 @@ class FitData:
         self._read_training_limits(loader)
         self._state.can_rebatch = loader.can_rebatch
         if batch_size:
-            settings = self._settings
-            self._state.batching = Batching(batch_size, settings.accumulate_grad_batches, settings.global_batch_size)
+            self._state.batching = self._batching(batch_size, self._settings.global_batch_size)
+
+    def _batching(self, batch_size: int, global_batch_size: int | None) -> Batching:
+        settings = self._settings
+        amounts = {name: getattr(settings, name) for name in ("limit_train_batches", "val_check_interval")}
+        counts = tuple((name, amount) for name, amount in amounts.items() if not isinstance(amount, float) and amount)
+        rounded = [name for name, amount in amounts.items() if isinstance(amount, float) and 0 < amount < 1]
+        rounded += ["drop_last"] if self._loader and self._loader.drop_last else []
+        accumulation = settings.accumulate_grad_batches
+        return Batching(batch_size, accumulation, global_batch_size, counts=counts, whole_batches=tuple(rounded))
 
     def _distribute_training(self, given: Any) -> DistributedLoader:
         loader, rank, forced = self._context.distribute(given), self._context.rank, self._state.forced_layout
@@ -167,7 +175,7 @@ class FitData:
         if (example := getattr(context.module, "example_batch", None)) is None:
             return state.batching
         if state.batching is None:  # The loader has no batch size, or its hook is still to come.
-            state.batching = Batching(count_samples(example), settings.accumulate_grad_batches)
+            state.batching = self._batching(count_samples(example), None)
         is_fixed = "strategy" in plan.given or is_sharded(context.module) or state.forced_layout is not None
         decides = context.rank.is_global_zero and plan.machine.device_name and not is_fixed
         if decides and settings.global_batch_size:

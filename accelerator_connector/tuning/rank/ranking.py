@@ -115,8 +115,10 @@ def _candidate(planner: MemoryPlanner, layout: Layout, own: ScriptLayout, **fiel
     degrees = {**layout.degrees.changes_from(asked), **layout.degrees.changes_from(job.degrees)}
     other_batch, name = layout.batch_size != own.batching.batch_size, name_of(spec)
     named = " and ".join(flag for flag in ("strategy", *degrees) if flag in own.flags)
+    counts = own.batching.counts_for(layout.accumulation)
     obstacles = {
         "the loader's batch_size changes": other_batch,
+        f"it cannot set {' or '.join(counts)}": counts,
         f"the script names its {named}": named,
         "these options have no name": not name,
     }
@@ -134,6 +136,8 @@ def _candidate(planner: MemoryPlanner, layout: Layout, own: ScriptLayout, **fiel
         needs_edit,
         _SHARDED[sharded] if sharded > _sharded(planner.spec, job.degrees) else "",
         is_own=is_planned and layout.degrees == job.degrees and batch == own.running,
+        counts=counts,
+        rounding=own.batching.rounding_for(layout.accumulation),
         **fields,
     )
 

@@ -39,6 +39,7 @@ def override_trainer(trial: TrialRank) -> None:
         trainer.enable_progress_bar, trainer.default_root_dir = False, tempfile.gettempdir()
         if (candidate := trial.request.candidate) and candidate.batch:
             trainer._state.forced_layout = Layout(STRATEGIES["ddp"], Degrees(), *candidate.batch)
+        vars(trainer).update(candidate.counts if candidate else {})
         # A finished run would have no step left, and the weights' values do not change the speed.
         return original(trainer, replace(call, ckpt_path=None), *args)
 

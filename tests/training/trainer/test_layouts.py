@@ -108,6 +108,37 @@ def test_settings_still_count_the_users_batches(settings):
     assert_same_weights(*models)
 
 
+def test_a_layouts_flags_in_a_script_train_on_the_same_samples():
+    def fit(batch_size=2, limit_train_batches=8, val_check_interval=4, **flags):
+        model = regression(NotesValidations)
+        model.steps = []
+        counts = {"limit_train_batches": limit_train_batches, "val_check_interval": val_check_interval}
+        trainer = auto_trainer(max_epochs=2, **counts, **flags)
+        trainer.fit(model, loader(batch_size, samples=29), loader())
+        return model, trainer.plan.memory.ranking
+
+    flags = next(row.flags for row in fit()[1].rows if row.allowed and row.layout.batch_size == 8)
+    model, _ = fit(**eval(f"dict({flags})"))
+    assert model.steps == [1, 2, 3, 4]
+    assert_same_weights(model, train_plainly(Regression(), list(loader(8, samples=29))[:2], epochs=2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "drop_last", "expected"),
+    [
+        ({"limit_train_batches": 8}, False, "limit_train_batches=2, batch_size=8"),
+        ({"limit_train_batches": 7}, False, "what limit_train_batches covers may differ"),
+        ({"limit_train_batches": 0.5}, True, "what limit_train_batches or drop_last covers may differ"),
+    ],
+)
+def test_advice_of_other_batches_says_what_else_changes(settings, drop_last, expected, capsys):
+    trainer = auto_trainer(global_batch_size=None, accumulate_grad_batches=4, **settings)
+    trainer.fit(regression(), loader(2, drop_last=drop_last))
+    text = " ".join(capsys.readouterr().err.split())
+    assert expected in text
+    assert ("may differ" in text) == ("may differ" in expected)
+
+
 @pytest.mark.parametrize("strategies", [("auto", "auto"), ("auto", "single_device"), ("single_device", "auto")])
 def test_a_fit_resumes_within_an_epoch_under_either_layout(strategies):
     def fit(strategy, ckpt_path=None, **settings):

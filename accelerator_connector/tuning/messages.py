@@ -68,6 +68,8 @@ class TrialRequest:
     ranks_layouts: bool = False
     #: The `writable` folders and their parents that did not exist before `tune`.
     made: Sequence[str] = ()
+    #: Where the `steps` take less than this, more are timed.
+    seconds: float = 0
 
     def text(self) -> str:
         return json.dumps(asdict(self))

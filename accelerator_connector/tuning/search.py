@@ -33,7 +33,7 @@ class TrialDisplay(Protocol):
     def begin(self, candidate: Candidate, waiting: int | None) -> None:
         """`waiting` counts this trial and those to come, once the layouts are ranked."""
 
-    def advance(self, steps: int | None = None) -> None: ...
+    def advance(self, steps: int = 0, total: int = 0) -> None: ...
     def warn(self, text: str) -> None: ...
     def end(self, result: TrialResult) -> None: ...
 
@@ -101,7 +101,7 @@ class LayoutSearch:
                         break
                     steps = event.get("taken", steps)
                     self._note(event)
-                    self._display.advance(event.get("number"))
+                    self._display.advance(event.get("number", 0), event.get("total", 0))
                 else:
                     event = {"topic": "ended", "status": 1, "reason": "the trial's process ended without a report"}
             except TimeoutError:

@@ -88,6 +88,11 @@ def test_the_scripts_own_epochs_run_with_their_saves_and_only_full_steps_count(s
     assert 0.2 <= min(steps) < 0.7  # A validation would add 0.5 s.
 
 
+def test_short_steps_are_timed_in_larger_numbers_and_all_ranks_stop_together():
+    report, _, _ = tune("--layouts", "1", "--devices", "2", "endless")
+    assert all(15 < len(trial["steps"]) <= 200 for trial in report["trials"])
+
+
 def test_a_run_that_reads_its_end_from_a_checkpoint_is_told_so():
     python(scripts.__file__, "ragged_loop")
     shutil.rmtree("marks")

@@ -26,6 +26,8 @@ from . import report
 from .progress import TrialProgress
 
 _STARTER = re.compile(r"python[\d.]*|torchrun")
+#: The default length of a trial. A host's speed drifts, so a few short steps may all be slow or all be fast.
+_STEPS, _SECONDS = 15, 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
     add = parser.add_argument_group("trials").add_argument
     add("--layouts", metavar="N", action=Once, help="how many of the best layouts to time, or all; 3 by default")
-    add("--steps", metavar="N", action=Once, help=f"the steps to time, after {WARM_UP_STEPS} to warm up; 15 by default")
+    summary = f"the steps to time, after {WARM_UP_STEPS} to warm up; by default {_STEPS}, or more to fill {_SECONDS} s"
+    add("--steps", metavar="N", action=Once, help=summary)
     summary = "end a trial that has taken no optimizer step for so long; 600 by default"
     add("--trial-timeout", "--trial_timeout", metavar="SECONDS", action=Once, help=summary)
     summary = "a folder in which trials may really write, such as one for prepared data; may be repeated"
@@ -57,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         if len(stopped_by) == 1:  # A second one would cut the clean-up short.
             raise KeyboardInterrupt
 
-    with writable_folders(request.writable) as made, TrialProgress(WARM_UP_STEPS + request.steps) as progress:
+    with writable_folders(request.writable) as made, TrialProgress() as progress:
         search = LayoutSearch(replace(request, made=made), layouts, timeout, progress)
         with suppress(KeyboardInterrupt), signals.handling([signal.SIGINT, *signals.stop_signals()], stop):
             with suppress(KeyboardInterrupt):
@@ -95,8 +98,8 @@ def _request(arguments: argparse.Namespace) -> TrialRequest:
     guessed = [name for name in ("accelerator", "devices", "num_nodes") if name not in given]
     allocated = allocation_flags(["accelerator-connector", *sys.argv[1:]])
     flags |= {name: value for name, value in allocated.items() if name in guessed}
-    steps = _count("--steps", arguments.steps, 15, least=FEWEST_STEPS)
-    return TrialRequest(words, is_module, flags, steps, writable, guessed)
+    steps = _count("--steps", arguments.steps, _STEPS, least=FEWEST_STEPS)
+    return TrialRequest(words, is_module, flags, steps, writable, guessed, seconds=0 if arguments.steps else _SECONDS)
 
 
 def _count(flag: str, given: str | None, default: int, least: int, other: str = "") -> int:

@@ -5,6 +5,7 @@ import os
 import threading
 import traceback
 from collections.abc import Iterator
+from math import ceil
 from statistics import median
 from typing import Any, NoReturn
 
@@ -23,6 +24,9 @@ from .methods import around
 from .ranking import ScriptLayout, rank_candidates
 from .skeleton import Skeleton, skeleton_of
 
+#: How many steps a trial may take to fill its seconds.
+_MOST_STEPS = 200
+
 
 class TrialRank:
     """What is known of the script so far, and the times of its steps."""
@@ -37,6 +41,8 @@ class TrialRank:
         self.rank: LiveRank | None = None
         self._timed: OptimizerStep | None = None
         self.clock = StepClock(torch.device("cpu"))
+        #: The steps to time, once the first have shown how long they take.
+        self._steps: int | None = None
 
     def tell(self, topic: str, **fields: Any) -> None:
         if self._is_first:
@@ -107,9 +113,14 @@ class TrialRank:
         clock.end_step()
         if device.type == "cuda" and clock.steps_taken == 1:  # Measuring the device has taken memory too.
             torch.cuda.reset_peak_memory_stats(device)
-        timed = len(clock.seconds)
-        self.tell("step", number=min(clock.steps_taken, WARM_UP_STEPS) + timed, taken=clock.steps_taken)
-        if timed >= self.request.steps:
+        timed, least = len(clock.seconds), self.request.steps
+        if self._steps is None and timed >= least:
+            filling = min(ceil(self.request.seconds / median(clock.seconds)), _MOST_STEPS)
+            self._steps = max(least, self.rank.collectives.broadcast_object(filling))
+            clock.restart()
+        number, steps = min(clock.steps_taken, WARM_UP_STEPS) + timed, self._steps or least
+        self.tell("step", number=number, total=WARM_UP_STEPS + steps, taken=clock.steps_taken)
+        if timed >= steps:
             self.finish()
 
     def finish(self) -> NoReturn:

@@ -164,11 +164,28 @@ torch.distributed.all_reduce(torch.ones(3))
 """
 
 
-def test_a_gloo_thread_that_runs_late_does_not_abort_the_exit(start):
-    Path("script.py").write_text(SLOW_GLOO_THREADS)
-    for _ in range(4):
+@pytest.mark.parametrize("users_group", ["", "torch.distributed.init_process_group('gloo')\n"])
+def test_a_gloo_thread_that_runs_late_does_not_abort_the_exit(start, users_group):
+    Path("script.py").write_text(SLOW_GLOO_THREADS.replace("runtime = ", f"{users_group}runtime = "))
+    for _ in range(3):
         job = start(run_words("--devices=2", "script.py"))
         assert job.wait() == 0 and "terminate" not in job.output, job.output
+
+
+NATIVE_EXIT = """
+import ctypes, os, sys
+libc, rank = ctypes.CDLL(None), os.environ["RANK"]
+libc.fopen.restype = libc.strdup.restype = ctypes.c_void_p
+libc.fputs(b"buffered", ctypes.c_void_p(libc.fopen(f"stream {rank}".encode(), b"w")))
+libc["__cxa_atexit"](libc.system, ctypes.c_void_p(libc.strdup(b"echo ran > handler")), None)
+sys.exit(3)
+"""
+
+
+def test_a_preloaded_rank_keeps_its_status_its_c_streams_and_its_native_exit_handlers(start):
+    Path("script.py").write_text(NATIVE_EXIT)
+    assert start(run_words("--devices=1", "script.py")).wait() == 3
+    assert [Path(name).read_text() for name in ("stream 0", "handler")] == ["buffered", "ran\n"]
 
 
 OPENED_BEFORE = """

@@ -149,6 +149,17 @@ def wait_for_gloo_threads() -> None:
             return
 
 
+def skip_native_destructors() -> None:
+    """Ends this process and its forks before the C++ destructors of the libraries that are loaded now.
+
+    torch's take longer than a small fit. Python finalises as usual, and native exit handlers that are added later run.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit") and not os.environ.get("LD_PRELOAD"):  # A profiler writes its report at exit.
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)  # The later one runs first.
+
+
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):

@@ -105,8 +105,9 @@ class OwnedGroup:
                 release()
         if not self._is_inherited:
             self.close()
-            if self._closed or self.host_group:  # Something still refers to a group, whose threads therefore live on.
-                wait_for_gloo_threads()
+        # A group's threads live on while anything refers to it, also if it is the user's.
+        if "torch.distributed" in sys.modules:
+            wait_for_gloo_threads()
 
     def disown(self) -> None:
         """In a fork, which has none of the groups' threads."""

@@ -15,7 +15,7 @@ from ..._utils.values import parse_bool
 from ...environments.detection.variables import malformed, text
 from ..process import signals
 from ..process.connection import close_in_forks
-from ..process.lifetime import tied_to_this_thread
+from ..process.lifetime import skip_native_destructors, tied_to_this_thread
 from ..process.variables import cuda_has_started, setting
 
 #: Has a script's ranks start as new interpreters, under `run` and under `python`.
@@ -47,6 +47,7 @@ def preload() -> bool:
     with setting({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
         import_without_gc(*_NEEDED_BY_EVERY_RANK)
     gc.freeze()  # No user code has run. The forks' collections, those at exit too, now skip torch's objects.
+    skip_native_destructors()
     # A fork would lack the threads that a debugger or a start-up hook has started.
     return threading.active_count() == 1 and not cuda_has_started()
 

@@ -20,6 +20,7 @@ from accelerator_connector import Machine, ModelSize, resolve
 
 EXPLAIN = (sys.executable, "-m", "accelerator_connector", "explain")
 CLUSTER = ("--machine", "cuda=8,memory=80GB", "--num-nodes", "128", "--precision", "bf16-mixed")
+BATCH = ("--batch", "1x1024")
 # The shape of Llama 3 70B.
 CONFIG = {
     "model_type": "llama",
@@ -72,8 +73,8 @@ def figures(repeats):
     """Each one's name, value, unit and target."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        output, wall, cpu, resident = medians(repeats, *EXPLAIN, "--model", folder, *CLUSTER, "--json")
-        _, ranked, _, _ = process(*EXPLAIN, "--model", folder, "--machine", "cuda=8,device=H100", *CLUSTER[2:])
+        output, wall, cpu, resident = medians(repeats, *EXPLAIN, "--model", folder, *CLUSTER, *BATCH, "--json")
+        _, ranked, _, _ = process(*EXPLAIN, "--model", folder, "--machine", "cuda=8,device=H100", *CLUSTER[2:], *BATCH)
     plan = json.loads(output)
     assert (plan["strategy"], plan["world_size"]) == ("ddp_fully_sharded", 1024)
     assert plan["memory"]["strategies"]["ddp"]["parameters"] == 4 * PARAMETERS

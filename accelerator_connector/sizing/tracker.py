@@ -165,6 +165,8 @@ class MemoryTracker(TorchDispatchMode):
         parameter.grad = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:  # Two in three calls only ask a fake tensor for its device.
+            return func(*args)
         if func is ITEM_OPERATOR and getattr(args[0], "constant", None) is None:
             # `loss.item()` is mostly for a log, and `if loss.isnan()` for a rare case.
             return False if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
@@ -175,7 +177,7 @@ class MemoryTracker(TorchDispatchMode):
         result = (_grouped_product if func is GROUPED_MM_OPERATOR else func)(*args, **(kwargs or {}))
         if is_in_place(func):
             self.written.update(one.untyped_storage() for one in _tensors(args[:1]) if one.layout == torch.strided)
-        of_arguments = [self._allocation(each).axes for each in _tensors((args, kwargs))]
+        of_arguments = [self._allocation(each).axes for each in _tensors((*args, *(kwargs or {}).values()))]
         axes, results = frozenset[str]().union(*of_arguments), tree_leaves(result)
         sums = len(self._phases) > 1 and sum(each >= _BATCH for each in of_arguments) > 1
         first_sum = _WEIGHT_GRADIENTS.get(func, len(results)) if sums else len(results)
@@ -188,8 +190,10 @@ class MemoryTracker(TorchDispatchMode):
         return result
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def _tensors(arguments: Any) -> list[Tensor]:
+    """An operator's argument is at most a flat list, so this needs no `tree_leaves`, which is slow."""
+    values = (one for each in arguments for one in (each if isinstance(each, list | tuple) else (each,)))
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def _grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Tensor:

@@ -258,6 +258,14 @@ def default_group_timeout(timeout: timedelta) -> Iterator[None]:
 # DataLoader.
 
 
+def has_default_collation() -> bool:
+    """Whether nobody has registered another way for `default_collate` to treat tensors or tuples."""
+    from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+    takes_tuples = any(issubclass(tuple, kind) for kind in default_collate_fn_map)
+    return default_collate_fn_map.get(Tensor) is collate_tensor_fn and not takes_tuples
+
+
 def has_default_iteration(loader: DataLoader[Any]) -> bool:
     """False for a subclass that changes what iterating gives."""
     kind = type(loader)

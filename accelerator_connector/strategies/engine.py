@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, filterfalse
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ from .common.site import Site as Site
 WeighLoss = Callable[[Any], Tensor]
 #: Marks a parameter group that a resumed run must add again. It is part of the checkpoint format.
 ADDED_IN_TRAINING = "added_in_training"
+_PARAMETERS = itemgetter("params")
 
 
 class Engine:
@@ -168,7 +170,9 @@ class Engine:
 
     def follow_groups(self) -> None:
         """Takes up the parameter groups that were added since the last call."""
-        sizes = [[len(group["params"]) for group in optimizer.param_groups] for optimizer in self.optimizers]
+        sizes = []
+        for optimizer in self.optimizers:  # Every step comes here, and a comprehension is a call.
+            sizes.append([*map(len, map(_PARAMETERS, optimizer.param_groups))])
         before, self._group_sizes = self._group_sizes, sizes
         if before is None:
             self._end_setup()
@@ -279,7 +283,7 @@ class Engine:
     def select(self, *optimizers: Optimizer) -> None:
         """Chooses the optimizers that the methods below work on. With none, they cover the whole model."""
         self._selected = optimizers
-        if len(self.optimizers) > 1 and optimizers:
+        if optimizers and len(self.optimizers) > 1:
             self.optimizer = optimizers[0]
 
     def selected_parameters(self) -> list[Tensor]:
@@ -336,8 +340,13 @@ class Engine:
         self.optimizer.step()
 
     def zero_grad(self) -> None:
-        for parameter in self.selected_parameters():
-            parameter.grad = None
+        for optimizer in self._selected:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        if not self._selected:
+            for parameter in self.module.parameters():
+                parameter.grad = None
 
     def broadcast_buffers(self) -> None:
         """Gives every rank the buffers of rank 0. Done before evaluating, so that no training step pays for it."""

@@ -119,7 +119,8 @@ class Session:
     def count_collective_call(self) -> None:
         self.refuse_if_alone()
         self.collective_calls += 1
-        self.answer_poll(needs_all_ranks=True)
+        if self.poll_is_open:
+            self.answer_poll(needs_all_ranks=True)
 
     def answer_poll(self, needs_all_ranks: bool) -> bool:
         """Closes the poll, if one is open, and returns whether any rank answered that it needs all ranks."""

@@ -1,7 +1,7 @@
 """Runs the user's `training_step` on one micro-batch with its backward, and steps the optimizers after a window."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -64,15 +64,16 @@ class TrainingStep:
     def run(self, batch: Any, micro_batch: MicroBatch, opens_window: bool) -> Any:
         """Returns the step's output, or None if this rank stayed idle."""
         if opens_window:  # Here, as under Lightning, so that on_train_batch_end still sees the gradients.
-            self._run_for_each_optimizer("on_before_zero_grad")
+            if hooks := self._hooks["on_before_zero_grad"]:
+                self._run_for_each_optimizer(hooks)
             self.zero_grad()
         output = self._accumulate(batch, micro_batch)
         if micro_batch.closes_window:
             self._step_optimizers()
         return output
 
-    def _run_for_each_optimizer(self, event: str) -> None:
-        for hook in self._hooks[event]:
+    def _run_for_each_optimizer(self, hooks: list[Callable[..., Any]]) -> None:
+        for hook in hooks:
             for optimizer in self._engine.optimizers:
                 hook(optimizer)
 
@@ -180,7 +181,8 @@ class TrainingStep:
             step_schedulers(due, context.module, context.metrics)
 
     def _prepare_gradients(self) -> None:
-        self._run_for_each_optimizer("on_before_optimizer_step")
+        if hooks := self._hooks["on_before_optimizer_step"]:
+            self._run_for_each_optimizer(hooks)
         if limit := self._context.settings.gradient_clip_val:
             self._gradients.clip(list(self._engine.optimizers), self._context.settings.gradient_clip_algorithm, limit)
 

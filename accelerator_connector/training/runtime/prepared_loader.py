@@ -85,10 +85,12 @@ class PreparedLoader:
                         tracker.last_pass = record
                     if self._is_filler != session.on_filler:
                         self._set_filler(self._is_filler)
-                    uses = self._count_uses()
+                    uses = self._count_uses() if len(record.given) == 1 else None
                     yield batch
-                    record.left_first_unused |= len(record.given) == 1 and self._count_uses() == uses
-                session.answer_poll(needs_all_ranks=False)
+                    if uses is not None:
+                        record.left_first_unused |= self._count_uses() == uses
+                if session.poll_is_open:
+                    session.answer_poll(needs_all_ranks=False)
                 is_first = False
             self._epoch, self._in_epoch = self._epoch + 1, False
             self._body_needed_all = session.collective_calls != calls and not training

@@ -199,10 +199,11 @@ class Runtime:
             samples, total = tracker.batches.samples_for_backward(loss, weight is not None) or (1, shards)
         if first.outside.losses_to_search and isinstance(loss, Tensor):
             first.outside.search(loss, tracker.is_set_up)
-        backward_by_hand(loss, [model.by_hand for model in models], samples, total, weight, **options)
+        by_hand = [model.by_hand for model in models] if len(models) > 1 else [first]
+        backward_by_hand(loss, by_hand, samples, total, weight, **options)
         tracker.backwards += 1
         for model in models:
-            model.awaits_backward = bool(options.get("retain_graph"))
+            model.awaits_backward = bool(options and options.get("retain_graph"))
         self._stop.step()
 
     def clip_gradients(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +68,8 @@ class ModelByHand:
 
     def check_ready(self, optimizers: Sequence[Optimizer]) -> None:
         """Called before they clip or step."""
+        if not self.plain.reached and self.awaiting_step.issuperset(optimizers):
+            return
         self._refuse_plain_backward()
         # A Runtime's loop is meant to run on any number of ranks, so it is refused on one as well.
         is_allowed = self.trains_alone and (self.engine.site.loop or not self.plain.has_left_gradients())
@@ -95,7 +98,7 @@ def backward_by_hand(
     loss: Tensor, models: Sequence[ModelByHand], samples: int, total: int, weight: Any, **options: Any
 ) -> None:
     """Runs backward from the mean loss of this rank's `samples`, out of all ranks' `total`. A filler has 0 samples."""
-    first, all_gradients = models[0], [model.gradients for model in models]
+    first, all_gradients = models[0], []
     has_graph = isinstance(loss, Tensor) and loss.requires_grad
     if weight is not None:
         is_simple = has_graph and len(models) == 1 and first.closure_losses is None and not first.plain.reached
@@ -106,13 +109,14 @@ def backward_by_hand(
     share: Any
     if weight is None:
         share = samples * first.gradients.data_shards / total if samples else 0.0
-        for gradients in all_gradients:
-            gradients.end_weighting()
-            gradients.has_samples |= total > 0
     else:
         share = _share_of_weight(weight, models)
     first.job.record_progress()
     for model in models:
+        all_gradients.append(gradients := model.gradients)
+        if weight is None:
+            gradients.end_weighting()
+            gradients.has_samples |= total > 0
         model.before_backward(share)
         model.plain.is_paused = True
         if model.closure_losses is not None:
@@ -164,7 +168,7 @@ class PreparedOptimizer(Optimizer):
         self._step = OptimizerStep(model.gradients, optimizer)
         self._has_stepped = False
         #: The Trainer's work around each step, and around each call of a closure.
-        self.around_step: Callable[[Optimizer], Any] = nullcontext
+        self.around_step: Callable[[Optimizer], Any] | None = None
         self.around_closure: Callable[[], Any] = nullcontext
         #: Whether the last step was skipped, for an overflow or for lack of samples. A scheduler should then wait.
         self.step_was_skipped = False
@@ -188,9 +192,13 @@ class PreparedOptimizer(Optimizer):
         model.check_ready([optimizer])
         if not self._has_stepped:
             self._compare_ranks()
-        with self.around_step(optimizer):
-            stepped = self._step.run((lambda: self._evaluate(closure)) if passes_closure else None, loss)
-        self.step_was_skipped = not stepped
+        evaluate = partial(self._evaluate, closure) if passes_closure else None
+        if self.around_step is None:
+            stepped = self._step.run(evaluate, loss)
+        else:
+            with self.around_step(optimizer):
+                stepped = self._step.run(evaluate, loss)
+        vars(self)["step_was_skipped"] = not stepped  # `__setattr__` is slow.
         model.awaiting_step.discard(optimizer)
         return loss[0] if loss else None
 

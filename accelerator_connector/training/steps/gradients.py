@@ -138,11 +138,13 @@ class Gradients:
 
     def zero(self, *optimizers: Optimizer) -> None:
         """Clears the gradients of those optimizers' parameters, or with none, all of the model's."""
-        if is_partial := 0 < len(optimizers) < len(self.engine.optimizers):
+        engine = self.engine
+        if optimizers and len(optimizers) < len(engine.optimizers):
             self.finish()
-        self._is_cleared |= not is_partial
-        self.engine.select(*optimizers)
-        self.engine.zero_grad()
+        else:
+            self._is_cleared = True
+        engine.select(*optimizers)
+        engine.zero_grad()
         self.end_step()
 
     def sum_over_shards(self, *values: float) -> Sequence[float]:

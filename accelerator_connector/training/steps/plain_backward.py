@@ -25,4 +25,4 @@ class PlainBackwardWatch:
     def has_left_gradients(self) -> bool:
         if self._engine.shards_weights and not self._engine.gradients_are_whole:  # ZeRO 3 takes them off at once.
             return bool(self.reached)
-        return any(parameter.grad is not None for parameter in self.reached)
+        return bool(self.reached) and any(parameter.grad is not None for parameter in self.reached)

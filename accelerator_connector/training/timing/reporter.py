@@ -18,6 +18,8 @@ from .timer import COMPUTING, DATA, OTHER, GPUStepTimer, StepTimer
 WARM_UP_STEPS = 3
 #: While a fit runs, the ranks are compared over each period of this many seconds. Every so many also get a line.
 PERIOD_SECONDS, _PERIODS_A_LINE = 30.0, 20
+#: Short steps are added up many at a time, which costs far less than one between each two.
+_TALLIES_A_PERIOD = 1000
 
 
 class TimingReporter:
@@ -26,10 +28,10 @@ class TimingReporter:
     def __init__(self, context: LoopContext) -> None:
         self._context, self._state, rank = context, context.state, context.rank
         self._on_gpu = rank.device.type == "cuda"
-        self._timer = GPUStepTimer(self._add, rank.device) if self._on_gpu else StepTimer(self._add)
+        self._timer = GPUStepTimer(rank.device) if self._on_gpu else StepTimer()
         self._identity = (socket.gethostname(), str(rank.device), rank.shard[0])
         self._fit, self._period = StepTally(), StepTally()
-        self._began = self._period_began = monotonic()
+        self._began = self._period_began = self._next_tally = monotonic()
         #: The running step so far, and the steady steps before it, of which a GPU may time only some.
         self._samples, self._is_even, self._steps = 0, True, 0
         self._warm_up = WARM_UP_STEPS
@@ -73,12 +75,17 @@ class TimingReporter:
             self._steps += 1
             self._timer.end_step(self._samples, self._is_even)
         self._samples, self._is_even = 0, True
-        if len(self._inbox) == self._size:
-            self._report_period()
+        if monotonic() >= self._next_tally:
+            self._tally()
+            if len(self._inbox) == self._size:
+                self._report_period()
 
-    def _add(self, samples: int, is_even: bool, data: float, computing: float, waiting: float) -> None:
-        self._fit.add(samples, is_even, data, computing, waiting)
-        self._period.add(samples, is_even, data, computing, waiting)
+    def _tally(self) -> None:
+        for step in self._timer.timed:
+            self._fit.add(*step)
+            self._period.add(*step)
+        self._timer.timed.clear()
+        self._next_tally = monotonic() + PERIOD_SECONDS / _TALLIES_A_PERIOD
         if monotonic() - self._period_began >= PERIOD_SECONDS and self._period.steps >= 2 * PARTS:
             self._context.rank.job.send_note(self._period.figures(*self._identity))
             self._period, self._period_began = StepTally(), monotonic()
@@ -106,6 +113,7 @@ class TimingReporter:
     def own_figures(self) -> tuple[RankFigures, float]:
         """Of the whole fit so far, for a gather that the ranks make anyway. It is called between steps."""
         self._timer.drop_step()
+        self._tally()
         return self._fit.figures(*self._identity), self._other_share()
 
     def update(self, gathered: Sequence[tuple[RankFigures, float]]) -> None:

@@ -1,7 +1,6 @@
 """Splits each optimizer step's time into loading data, computing, and waiting for other ranks."""
 
 from collections import deque
-from collections.abc import Callable
 from itertools import pairwise
 from random import Random
 from time import perf_counter
@@ -14,15 +13,16 @@ DATA, COMPUTING, WAITING, OTHER = range(4)
 #: A generous guess at the host's seconds to make, record and read an event, and the share of its time they may take.
 _EVENT_SECONDS, _EVENT_BUDGET = 1e-5, 0.005
 
-#: Takes a step's samples, whether it was even, and its seconds of data, computing and waiting.
-StepReceiver = Callable[[int, bool, float, float, float], None]
+#: A step's samples, whether it was even, and its seconds of data, computing and waiting.
+TimedStep = tuple[int, bool, float, float, float]
 
 
 class StepTimer:
     """Times steps by the host's clock."""
 
-    def __init__(self, receive: StepReceiver) -> None:
-        self._receive = receive
+    def __init__(self) -> None:
+        #: The steps whose times are known. Their reader clears it.
+        self.timed: list[TimedStep] = []
         self._doing = self._before_wait = OTHER
         self._waits = 0
         self._since, self._seconds = 0.0, [0.0] * 4
@@ -46,7 +46,7 @@ class StepTimer:
 
     def end_step(self, samples: int, is_even: bool) -> None:
         (data, computing, waiting, _), self._seconds = self._seconds, [0.0] * 4
-        self._receive(samples, is_even, data, computing, waiting)
+        self.timed.append((samples, is_even, data, computing, waiting))
 
     def drop_step(self) -> None:
         self._doing, self._waits, self._seconds = OTHER, 0, [0.0] * 4
@@ -59,8 +59,8 @@ class GPUStepTimer(StepTimer):
     that the events' cost would show, a random sample is timed.
     """
 
-    def __init__(self, receive: StepReceiver, device: torch.device) -> None:
-        super().__init__(receive)
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
         self._stream = torch.cuda.current_stream(device)
         #: The running step's events, each with what began there. None if it is not timed.
         self._events: list[tuple[Any, int]] | None = []
@@ -93,4 +93,4 @@ class GPUStepTimer(StepTimer):
         self._timed_seconds += sum(seconds)
         self._timed_events += len(events)
         self._chance = _EVENT_BUDGET * self._timed_seconds / (_EVENT_SECONDS * self._timed_events)
-        self._receive(samples, is_even, *seconds[:OTHER])
+        self.timed.append((samples, is_even, seconds[DATA], seconds[COMPUTING], seconds[WAITING]))

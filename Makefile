@@ -69,19 +69,16 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# pip has compiled the peers' byte code, but not that of an editable install.
+# pip has compiled the peers' byte code, but not that of an editable install. A missed target stops no other script.
 bench: .venv-bench/.installed .venv/.dev backends
 	.venv-bench/bin/python -m compileall -q accelerator_connector
-	$(BIN)/python benchmarks/tune_sweep.py
 	.venv-bench/bin/python -m benchmarks $(BENCH_ARGS)
 	$(BIN)/python -m benchmarks.chart benchmarks.json benchmarks.png
-	$(BIN)/python benchmarks/planning.py
-	$(BIN)/python benchmarks/hostlists.py
-	$(BIN)/python benchmarks/scale_checkpoints.py
-	$(BIN)/python benchmarks/scale_coordinator.py
-	$(BIN)/python benchmarks/scale_training.py
-	$(BIN)/python benchmarks/model_parallel.py
-	$(BACKENDS)/python benchmarks/pretrained_memory.py
+	status=0; \
+	for name in tune_sweep planning hostlists scale_coordinator scale_training model_parallel scale_checkpoints; do \
+		$(BIN)/python benchmarks/$$name.py || status=1; \
+	done; \
+	$(BACKENDS)/python benchmarks/pretrained_memory.py && exit $$status
 
 soak: .venv/.demo
 	$(BIN)/python benchmarks/soak.py

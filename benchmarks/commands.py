@@ -55,13 +55,13 @@ def seconds_of(*command):
     return time.perf_counter() - began
 
 
-def seconds_of_peer(*command):
+def for_peer(measure, *arguments):
     """A plain gloo job now and then aborts as it exits. Such a run is repeated; one of ours never is."""
     try:
-        return seconds_of(*command)
+        return measure(*arguments)
     except Failed:
         print("A peer's run failed, and is repeated.", file=sys.stderr)
-        return seconds_of(*command)
+        return measure(*arguments)
 
 
 def interleaved(sides, rounds):

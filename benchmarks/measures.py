@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from .commands import HERE, OURS, PYTHON, interleaved, output_of, result_of, seconds_of, seconds_of_peer, torchrun
+from .commands import HERE, OURS, PYTHON, for_peer, interleaved, output_of, result_of, seconds_of, torchrun
 from .ratios import FEWEST_ROUNDS, Ratio
 
 SMALL, GPT = HERE / "jobs" / "small.py", HERE / "jobs" / "gpt.py"
@@ -70,7 +70,7 @@ def startup(accelerator, repeats):
 
 def _starts(ranks, accelerator):
     def job(launcher, side):
-        timed = seconds_of if side == "trainer" else seconds_of_peer
+        timed = seconds_of if side == "trainer" else partial(for_peer, seconds_of)
         return timed(*(launcher(ranks) if callable(launcher) else launcher), SMALL, side, ranks, accelerator)
 
     return {
@@ -111,7 +111,7 @@ def memory(accelerator, repeats):
 
     for strategy in STRATEGIES:
         sides = {
-            HAND: partial(peak, strategy, accelerator, "by_hand", _MEMORY_STEPS),
+            HAND: partial(for_peer, peak, strategy, accelerator, "by_hand", _MEMORY_STEPS),
             TRAINER: partial(peak, strategy, accelerator, "trainer", _MEMORY_STEPS),
             longer: partial(peak, strategy, accelerator, "trainer", 10 * _MEMORY_STEPS),
         }

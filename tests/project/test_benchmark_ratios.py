@@ -35,8 +35,7 @@ def test_too_few_rounds_decide_nothing():
 def test_only_the_fastest_peer_runs_every_round_on_8_ranks(monkeypatch):
     seconds = {"by_hand": 21, "lightning": 22, "fabric": 20, "accelerate": 23, "trainer": 6}
     monkeypatch.setattr(measures, "torchrun", lambda ranks: [])
-    for name in ("seconds_of", "seconds_of_peer"):
-        monkeypatch.setattr(measures, name, lambda *words: seconds[words[-3]])
+    monkeypatch.setattr(measures, "seconds_of", lambda *words: seconds[words[-3]])
     _, eight = measures.startup("cpu", 6)
     assert [len(samples) for samples in eight.samples.values()] == [2, 2, 6, 2, 6, 6]
     assert [*report.rows(eight)][-1].endswith("| 0.300 (0.300 to 0.300) of Fabric | at most 0.4: met |")

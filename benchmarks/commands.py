@@ -13,6 +13,7 @@ HERE = Path(__file__).resolve().parent
 PYTHON = [sys.executable]
 OURS = [Path(sys.executable).with_name("accelerator-connector")]
 _VARIABLES = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+_PEER_ATTEMPTS = 10
 
 
 class Failed(Exception):
@@ -56,12 +57,13 @@ def seconds_of(*command):
 
 
 def for_peer(measure, *arguments):
-    """A plain gloo job now and then aborts as it exits. Such a run is repeated; one of ours never is."""
-    try:
-        return measure(*arguments)
-    except Failed:
-        print("A peer's run failed, and is repeated.", file=sys.stderr)
-        return measure(*arguments)
+    """A plain gloo job often aborts as it exits. Such a run is repeated; one of ours never is."""
+    for _ in range(_PEER_ATTEMPTS - 1):
+        try:
+            return measure(*arguments)
+        except Failed:
+            print("A peer's run failed, and is repeated.", file=sys.stderr)
+    return measure(*arguments)
 
 
 def interleaved(sides, rounds):

@@ -3,18 +3,18 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from ..._compat.torch import has_default_collation, has_default_iteration
+from ..._compat.torch import has_default_iteration
 from ..._utils.rng import HostRNGState, IsolatedRNG
 from ...errors import ConfigurationError
 from ..randomness import derive_seed, seed_host
 from .batches import CountedBatch
 from .collating import CountingCollate, has_length, real_size
+from .direct import load_directly
 from .workers import LoaderWorkers
 
 
@@ -75,21 +75,12 @@ class BatchFetcher:
         elif self._seeds_this_process:
             batch_keys = (_seed_and_return(derive_seed(seed, offset), keys) for offset, keys in requests)
         else:
-            batch_keys = (keys for _, keys in requests)
-        direct = has_default_iteration(loader) and not (loader.num_workers or loader.pin_memory)
-        batches = self._load_directly(batch_keys) if direct else self._load_through_loader(batch_keys, count, seed)
+            batch_keys = map(itemgetter(1), requests)
+        if has_default_iteration(loader) and not (loader.num_workers or loader.pin_memory):
+            batches = load_directly(loader, self._collate, batch_keys)
+        else:
+            batches = self._load_through_loader(batch_keys, count, seed)
         return _with_isolated_rng(batches, count) if self._seeds_this_process else batches
-
-    def _load_directly(self, batch_keys: Iterator[Any]) -> Iterator[Any]:
-        """Without torch's iterator, whose profiler hook alone costs more than all of our distributing."""
-        dataset, collate = self._loader.dataset, self._collate
-        if collate is default_collate and has_default_collation():
-            collate = _collate_quickly
-        if self._loader.batch_sampler is None:
-            return (collate(dataset[key]) for key in batch_keys)
-        if get_items := getattr(dataset, "__getitems__", None):
-            return (collate(get_items(keys)) for keys in batch_keys)
-        return (collate([dataset[key] for key in keys]) for keys in batch_keys)
 
     def _load_through_loader(self, batch_keys: Iterator[Any], count: int, seed: int) -> Iterator[Any]:
         self._sampler.fill(batch_keys, count)
@@ -103,17 +94,6 @@ class BatchFetcher:
             problem = f"{type(self._loader).__name__} does not give one batch for each batch of its sampler."
             fix = "Wrap it in an object of your own whose __iter__ yields its batches; that is distributed as a stream."
             raise ConfigurationError(problem, fix)
-
-
-def _collate_quickly(items: Any) -> Any:
-    """`default_collate`, without its searches for the usual samples: tuples of dense tensors."""
-    if type(items) is not list or not items or type(items[0]) is not tuple or len({*map(len, items)}) > 1:
-        return default_collate(items)
-    batch = []
-    for column in zip(*items, strict=True):
-        is_dense = type(first := column[0]) is Tensor and first.layout is torch.strided and not first.is_nested
-        batch.append(torch.stack(column) if is_dense else default_collate(list(column)))
-    return batch
 
 
 def _collate_resized(items: list[Any]) -> Any:

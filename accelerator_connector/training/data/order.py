@@ -49,8 +49,8 @@ class SampleOrder:
             wanted = wanted if most_samples is None else min(wanted, most_samples)
             keys = list(islice(self._source, wanted))
             sizes, ends_epoch = batch_sizes(len(keys), self._batch_size), len(keys) < wanted
-        if keys and isinstance(keys[0], Tensor | np.integer) and not keys[0].ndim:
-            keys = [key.item() for key in keys]  # A pickled element of a tensor takes the whole tensor along.
+        if keys and _is_array_element(keys[0]):  # A pickled element of a tensor takes the whole tensor along.
+            keys = [key.item() if _is_array_element(key) else key for key in keys]
         return IndexChunk(keys, sizes, ends_epoch)
 
     def resume(self, samples: int, rest: dict[str, Any] | None) -> None:
@@ -77,6 +77,10 @@ class SampleOrder:
             if len(keys) > samples:
                 self._source = chain([keys[samples:]], self._source)
             samples -= len(keys)
+
+
+def _is_array_element(key: Any) -> bool:
+    return isinstance(key, (Tensor, np.integer)) and not key.ndim
 
 
 def _as_list(batch: Any) -> list[Any]:

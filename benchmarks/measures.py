@@ -11,6 +11,12 @@ SMALL, GPT = HERE / "jobs" / "small.py", HERE / "jobs" / "gpt.py"
 STRATEGIES = ("ddp", "ddp_sharded", "fsdp", "deepspeed_stage_2")
 HAND, TRAINER, RUNTIME, RUN, SCRIPT = "by hand", "our Trainer", "our Runtime", "our run", "our python train.py"
 _NAMES = {"by_hand": HAND, "trainer": TRAINER, "runtime": RUNTIME}
+#: We index a TensorDataset by the batch, which hides our own work. The last of these shows that work.
+_STEPS = {
+    "A step of the small job, 1 rank": (1, "tensors"),
+    "A step of the small job, 2 ranks": (2, "tensors"),
+    "A step with a Dataset class of the user's, 1 rank": (1, "samples"),
+}
 _MEMORY_STEPS = 3
 #: On 8 ranks a peer's round is dear, so only the fastest goes on after these.
 _ROUNDS_OF_ALL_PEERS = 2
@@ -84,21 +90,22 @@ def _starts(ranks, accelerator):
 
 
 def step(accelerator, repeats):
-    for ranks in range(1, min(2, _device_count(accelerator)) + 1):
-        samples = _named(result_of(*torchrun(ranks), SMALL, "all", ranks, accelerator, 4 * repeats), scale=1e6)
-        targets = [Target(TRAINER, [HAND], 1.10), Target(RUNTIME, [HAND], 1.05)]
-        yield Measure(f"A step of the small job, {ranks} rank{'s' * (ranks > 1)}", "µs", samples, targets)
+    targets = [Target(TRAINER, [HAND], 1.10), Target(RUNTIME, [HAND], 1.05)]
+    for title, (ranks, data) in _STEPS.items():
+        if ranks <= _device_count(accelerator):
+            found = result_of(*torchrun(ranks), SMALL, "all", ranks, accelerator, 10 * repeats, data)
+            yield Measure(title, "µs", _named(found, scale=1e6), targets)
 
 
 def quick(accelerator, repeats):
     """A part of `throughput` that needs nothing but torch."""
-    return throughput(accelerator, min(repeats, 4), ["ddp", "fsdp"])
+    return throughput(accelerator, min(repeats, 2), ["ddp", "fsdp"])
 
 
 def throughput(accelerator, repeats, strategies=STRATEGIES):
     ranks = min(2, _device_count(accelerator))
     for strategy in strategies:
-        samples = _named(result_of(*torchrun(ranks), GPT, "speed", strategy, accelerator, 2 * repeats))
+        samples = _named(result_of(*torchrun(ranks), GPT, "speed", strategy, accelerator, 4 * repeats))
         yield Measure(f"GPT speed, {strategy}", "tokens/s", samples, [Target(TRAINER, [HAND], 0.98, at_least=True)])
 
 

@@ -1,7 +1,7 @@
 """The small job, as each library's users write it: a 64-128-10 MLP, SGD, 16 samples a rank.
 
-python small.py SIDE RANKS ACCELERATOR                 one step, for timing the whole process
-torchrun ... small.py all RANKS ACCELERATOR ROUNDS     each side's seconds a step, interleaved, as JSON
+python small.py SIDE RANKS ACCELERATOR                     one step, for timing the whole process
+torchrun ... small.py all RANKS ACCELERATOR ROUNDS DATA    each side's seconds a step, interleaved, as JSON
 """
 
 import json
@@ -14,15 +14,22 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-BATCH_SIZE, WARM_UP, TIMED_STEPS = 16, 20, 300
+BATCH_SIZE, WARM_UP, TIMED_STEPS = 16, 20, 200
 QUIET = {"max_epochs": 1, "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 
 
+class OwnDataset(TensorDataset):
+    """Like any class of a user's, it is read a sample at a time on every side."""
+
+
+DATASETS = {"tensors": TensorDataset, "samples": OwnDataset}
+
+
 class Job:
-    def __init__(self, ranks, accelerator, steps):
+    def __init__(self, ranks, accelerator, steps, data="tensors"):
         torch.manual_seed(0)
         samples = BATCH_SIZE * ranks * steps
-        self.data = TensorDataset(torch.randn(samples, 64), torch.randint(10, (samples,)))
+        self.data = DATASETS[data](torch.randn(samples, 64), torch.randint(10, (samples,)))
         self.network = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
         self.flags = {"accelerator": accelerator, "devices": ranks}
         self.ranks, self.on_gpu = ranks, accelerator == "cuda"
@@ -115,21 +122,22 @@ def loop(job, model, optimizer, loader, backward):
         optimizer.step()
 
 
-SIDES = {side.__name__: side for side in (by_hand, lightning, fabric, accelerate, trainer, runtime)}
+# The sides of a ratio run next to each other, since the machine's speed drifts.
+SIDES = {side.__name__: side for side in (lightning, fabric, accelerate, trainer, by_hand, runtime)}
 
 
-def seconds_a_step(side, ranks, accelerator):
-    job = Job(ranks, accelerator, WARM_UP + TIMED_STEPS + 1)
+def seconds_a_step(side, ranks, accelerator, data):
+    job = Job(ranks, accelerator, WARM_UP + TIMED_STEPS + 1, data)
     SIDES[side](job)
     assert len(job.times) == WARM_UP + TIMED_STEPS + 1, f"{side} took {len(job.times)} steps"
     return (job.times[-1] - job.times[WARM_UP]) / TIMED_STEPS
 
 
-def interleave(ranks, accelerator, rounds):
+def interleave(ranks, accelerator, rounds, data):
     samples = {side: [] for side in SIDES}
     for turn in range(rounds + 1):
         for side in reversed(SIDES) if turn % 2 else SIDES:
-            samples[side].append(seconds_a_step(side, ranks, accelerator))
+            samples[side].append(seconds_a_step(side, ranks, accelerator, data))
     if os.environ["RANK"] == "0":
         print(json.dumps({side: times[1:] for side, times in samples.items()}))
 
@@ -137,7 +145,7 @@ def interleave(ranks, accelerator, rounds):
 if __name__ == "__main__":
     side, ranks, accelerator = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     if side == "all":
-        interleave(ranks, accelerator, int(sys.argv[4]))
+        interleave(ranks, accelerator, int(sys.argv[4]), sys.argv[5])
     else:
         SIDES[side](one_step := Job(ranks, accelerator, steps=1))
         assert len(one_step.times) == 1

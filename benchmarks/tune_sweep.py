@@ -26,7 +26,7 @@ from accelerator_connector import Trainer, launch, strategies
 from accelerator_connector.training.callbacks import Callback
 
 TARGET = 1.10
-WARM_UP, STEPS = 2, 4
+WARM_UP, STEPS = 3, 8
 #: A layout whose quickest step takes this many times as long as the best one's gets no further round.
 CONTENDER = 1.6
 
@@ -91,19 +91,25 @@ class StepClock(Callback):
         self.starts.setdefault(trainer.global_step, time.perf_counter())
 
 
-def sweep(name, layouts, rounds):
-    """Each layout's median step on this rank. Every other round goes backwards, so that a drift favours none."""
+def time_steps(name, flags):
     sys.stderr = open(os.devnull, "w")  # noqa: SIM115
-    steps = {flags: [] for flags in layouts}
+    clock, options = StepClock(), eval(f"dict({flags})", {"FSDPStrategy": strategies.FSDPStrategy})
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    train(name, **options, **quiet, max_steps=WARM_UP + STEPS + 1, callbacks=clock)
+    return [end - start for start, end in pairwise([*clock.starts.values()][WARM_UP:])]
+
+
+def sweep(name, layouts, rounds):
+    """Each layout's median step. Every other round goes backwards, so that a drift favours none.
+
+    Each fit has new ranks, as a job does. After other fits, glibc keeps freed memory, and a step can be a third faster.
+    """
+    steps = {flags: [] for flags in layouts}
     for number in range(rounds):
         for flags in layouts[:: (-1) ** number]:
-            clock, options = StepClock(), eval(f"dict({flags})", {"FSDPStrategy": strategies.FSDPStrategy})
-            train(name, **options, **quiet, max_steps=WARM_UP + STEPS + 1, callbacks=clock)
-            steps[flags] += [end - start for start, end in pairwise([*clock.starts.values()][WARM_UP:])]
-        quickest = [{flags: min(steps[flags]) for flags in layouts}]
-        torch.distributed.broadcast_object_list(quickest)
-        layouts = [flags for flags in layouts if quickest[0][flags] < CONTENDER * min(quickest[0].values())]
+            steps[flags] += max(launch(time_steps, name, flags, devices=2), key=statistics.median)
+        quickest = min(min(steps[flags]) for flags in layouts)
+        layouts = [flags for flags in layouts if min(steps[flags]) < CONTENDER * quickest]
     return {flags: statistics.median(seconds) for flags, seconds in steps.items()}
 
 
@@ -112,8 +118,7 @@ def compare(name, rounds):
     command = [sys.executable, "-m", "accelerator_connector", "tune", "--json", "--devices", "2", __file__]
     report = json.loads(subprocess.run([*command, "--train", name], stdout=subprocess.PIPE, check=True).stdout)
     layouts = [row["flags"] for row in report["ranking"] if row["allowed"]]
-    ranks = launch(sweep, name, layouts, rounds, devices=2)
-    swept = {flags: max(rank[flags] for rank in ranks) for flags in layouts}
+    swept = sweep(name, layouts, rounds)
     tuned, pick = {trial["flags"]: trial["seconds"] for trial in report["trials"]}, report["pick"]["flags"]
     print(f"\n{name}: ms a step\n{'sweep':>8}{'tune':>8}{'predicted':>11}  layout")
     for row in sorted((row for row in report["ranking"] if row["allowed"]), key=lambda row: swept[row["flags"]]):

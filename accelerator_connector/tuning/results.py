@@ -1,9 +1,9 @@
 """What the trials showed, and the layout to use."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import hypot, sqrt
-from statistics import median, quantiles
+from statistics import median, quantiles, stdev
 from typing import Any, Literal
 
 from .messages import Candidate
@@ -12,6 +12,8 @@ from .messages import Candidate
 _NARROWEST_TIE, _WIDEST_TIE = 0.02, 0.05
 #: The standard error of a median of n normal values is this many interquartile ranges, over the root of n.
 _MEDIAN_ERROR = 0.93
+#: Two runs of one layout can differ by this ratio, however steady each one's steps are.
+_CLOSE = 1.25
 
 TrialStatus = Literal["timed", "out of memory", "refused", "failed", "timed out", "too short", "interrupted"]
 
@@ -29,16 +31,26 @@ class TrialResult:
     memory: int | None = None
     #: The script's traceback, or else the end of what it printed.
     output: str = ""
+    #: Each run's median step, if the layout ran more than once.
+    repeats: tuple[float, ...] = ()
+
+    @property
+    def runs(self) -> tuple[float, ...]:
+        return self.repeats or (median(self.steps),)
 
     @property
     def seconds(self) -> float:
-        return median(self.steps)
+        return median(self.runs)
+
+    def with_run(self, again: "TrialResult") -> "TrialResult":
+        return replace(self, steps=[*self.steps, *again.steps], repeats=(*self.runs, *again.runs))
 
     @property
     def error(self) -> float:
-        """The standard error of `seconds`, as a share of it."""
+        """The standard error of `seconds`, as a share of it: that from the steps, or from the runs if larger."""
         low, _, high = quantiles(self.steps, method="inclusive")
-        return _MEDIAN_ERROR * (high - low) / sqrt(len(self.steps)) / self.seconds
+        of_runs = stdev(self.repeats) / sqrt(len(self.repeats)) if self.repeats else 0
+        return max(_MEDIAN_ERROR * (high - low) / sqrt(len(self.steps)), of_runs) / self.seconds
 
     def noise_beside(self, other: "TrialResult") -> float:
         """Twice the standard error of the two times' ratio."""
@@ -87,6 +99,12 @@ class Tuning:
             return False
         others = (one for one in self.timed if one is not pick)
         return any(pick.seconds / one.seconds * (1 + one.noise_beside(pick)) > 1 + _WIDEST_TIE for one in others)
+
+    def to_repeat(self, runs: int) -> list[TrialResult]:
+        """The layouts that are close to the fastest, unless their `runs` runs so far have settled the pick."""
+        close = [one for one in self.timed if min(one.runs) <= _CLOSE * self.timed[0].seconds]
+        is_open = len(close) > 1 and (runs == 1 or self.is_noisy)
+        return close if is_open else []
 
     @property
     def advice(self) -> Candidate | None:

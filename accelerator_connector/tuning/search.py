@@ -1,4 +1,4 @@
-"""Runs the trials in turn: the script's own layout, which also ranks the others, and then the best of those."""
+"""Runs the trials in turn: the script's own layout, which also ranks the others, the best of those, and close ones again."""
 
 import signal
 from dataclasses import replace
@@ -41,9 +41,12 @@ class TrialDisplay(Protocol):
 class LayoutSearch:
     """Fills `tuning` as it goes, so that an interrupted search has what it measured."""
 
-    def __init__(self, request: TrialRequest, layouts: int | None, timeout: float, display: TrialDisplay) -> None:
-        """`layouts` is how many of the ranking's to time, or None for all."""
+    def __init__(
+        self, request: TrialRequest, layouts: int | None, runs: int, timeout: float, display: TrialDisplay
+    ) -> None:
+        """`layouts` is how many of the ranking's to time, or None for all. Close ones get up to `runs` runs."""
         self._request, self._layouts, self._timeout, self._display = request, layouts, timeout, display
+        self._runs = runs
         self.tuning = Tuning(dict(request.flags))
         #: The checkpoint that the script gave `Runtime.load`.
         self._loaded = ""
@@ -56,6 +59,23 @@ class LayoutSearch:
             self._try(_SMALLEST)
         while waiting := self._waiting():
             self._try(waiting[0])
+        for runs in range(1, self._runs):
+            close = self.tuning.to_repeat(runs)
+            for number, result in enumerate(close):
+                if not self._repeat(result, len(close) - number):
+                    return
+
+    def _repeat(self, earlier: TrialResult, waiting: int) -> bool:
+        """Adds a run to a layout's result. False if that run failed, which the report then says."""
+        candidate, results = earlier.candidate, self.tuning.results
+        self._display.begin(candidate, waiting)
+        again = replace(self._run(_OWN if earlier is results[0] else candidate), candidate=candidate)
+        self._display.end(again)
+        if again.steps:
+            results[results.index(earlier)] = earlier.with_run(again)
+        else:
+            self.tuning.notes.append(f"{candidate.flags} was timed, but not when it ran again: {again.reason}")
+        return bool(again.steps)
 
     def _waiting(self) -> list[Candidate]:
         """The best layouts that are still to be timed. The next in the ranking takes the place of one that failed."""
@@ -69,9 +89,7 @@ class LayoutSearch:
         self._display.begin(candidate, waiting)
         result = TrialResult(candidate, "interrupted")
         try:
-            while (outcome := self._run_once(candidate)) is None:
-                pass
-            result = outcome
+            result = self._run(candidate)
         finally:
             result = replace(result, candidate=self._as_ranked(candidate))
             self.tuning.results.append(result)
@@ -85,6 +103,11 @@ class LayoutSearch:
 
         wanted = candidate.family, candidate.options
         return next(filter(is_same, self.tuning.candidates), candidate) if candidate in (_OWN, _SMALLEST) else candidate
+
+    def _run(self, candidate: Candidate) -> TrialResult:
+        while (result := self._run_once(candidate)) is None:
+            pass
+        return result
 
     def _run_once(self, candidate: Candidate) -> TrialResult | None:
         """None if the script asks for other ranks than it was given, which the next run then has."""

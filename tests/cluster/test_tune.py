@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cluster
 
 
 def test_trials_and_the_printed_command_use_every_node_of_the_allocation(cluster):
-    line = f"accelerator-connector tune --json --steps 2 --layouts 1 {scripts.__file__} allocated"
+    line = f"accelerator-connector tune --json --steps 2 --layouts 1 --runs 1 {scripts.__file__} allocated"
     before = os.listdir()
     report = json.loads(cluster.run(f"salloc --nodes=2 --ntasks-per-node=2 {line}", timeout=300).stdout)
     assert report["job"].startswith("4 cpu ranks on 2 nodes")

@@ -179,6 +179,19 @@ def ragged_loop():
         assert runtime.load("last", {"model": model, "optimizer": optimizer}) == {"epoch": epoch}
 
 
+def fails_in_its_fourth_run():
+    """Its steps take about as long under every layout."""
+    runtime, model = Runtime(accelerator="cpu", devices=2, strategy="fsdp"), Model()
+    model, optimizer = runtime.setup(model, model.configure_optimizers())
+    if runtime.is_global_zero:
+        mark(runtime.plan.strategy)
+        assert Path("marks/seen").read_text().count("\n") < 4, "the fourth run"
+    for batch in runtime.setup_dataloaders(DataLoader(torch.ones(64, 16), batch_size=4)):
+        runtime.backward(model(batch))
+        time.sleep(0.5)
+        optimizer.step()
+
+
 def typo():
     trainer({"ddp at the start": lambda: {}["no such setting"]})
 

@@ -29,12 +29,12 @@ def leaves_nothing(tmp_path_factory, monkeypatch):
     assert [one.cmdline() for one in others] == []
 
 
-def tune(*words, status=0):
+def tune(*words, status=0, runs=1):
     """The report, and what the script marked. No other file may have changed."""
     os.mkdir("marks")
     Path("marks/seen").touch()
     before = contents()
-    result = run(*COMMAND, *words[:-1], scripts.__file__, words[-1], timeout=300, check=False)
+    result = run(*COMMAND, f"--runs={runs}", *words[:-1], scripts.__file__, words[-1], timeout=300, check=False)
     assert result.returncode == status, result.stderr
     assert contents() | {"marks/seen": None} == before | {"marks/seen": None}
     return result.stdout and json.loads(result.stdout), Path("marks/seen").read_text().splitlines(), result.stderr
@@ -91,6 +91,16 @@ def test_the_scripts_own_epochs_run_with_their_saves_and_only_full_steps_count(s
 def test_short_steps_are_timed_in_larger_numbers_and_all_ranks_stop_together():
     report, _, _ = tune("--layouts", "1", "--devices", "2", "endless")
     assert all(15 < len(trial["steps"]) <= 200 for trial in report["trials"])
+
+
+def test_close_layouts_run_again_and_keep_their_times_if_such_a_run_fails():
+    report, marks, progress = tune(
+        "--steps", "2", "--layouts", "1", "--devices", "2", "fails_in_its_fourth_run", runs=2
+    )
+    assert sorted((len(one["runs"]), len(one["steps"])) for one in report["trials"]) == [(1, 2), (2, 4)]
+    assert len(marks) == 4 and {*marks[2:]} == {*marks[:2]} and len({*marks}) == 2
+    assert "not when it ran again" in report["notes"][-1] and "the fourth run" in report["notes"][-1]
+    assert "trial 4 of 4: " in progress and report["pick"]
 
 
 def test_a_run_that_reads_its_end_from_a_checkpoint_is_told_so():

@@ -36,6 +36,29 @@ def test_the_pick_is_the_simplest_that_ties_with_the_fastest(simple, other, pick
     assert (tuning.pick.candidate.flags, tuning.is_noisy) == (f"strategy={pick!r}", is_noisy)
 
 
+def after_runs(name, simplicity, first, *later):
+    result = timed(name, simplicity, first, first)
+    for seconds in later:
+        result = result.with_run(timed(name, simplicity, seconds, seconds))
+    return result
+
+
+@pytest.mark.parametrize(
+    ("ddp", "fsdp", "pick", "repeated"),
+    [
+        ([1.3], [1.0], "fsdp", 0),
+        ([1.2], [1.0], "fsdp", 2),
+        ([1.2, 1.2], [1.0, 1.0], "fsdp", 0),
+        ([1.2, 0.9], [1.0, 1.0], "ddp", 2),
+        ([1.2, 0.9, 0.9], [1.0, 1.0, 1.0], "ddp", 2),
+    ],
+    ids=["far", "close", "confirmed", "contradicted", "one slow run"],
+)
+def test_close_layouts_run_again_until_their_runs_agree(ddp, fsdp, pick, repeated):
+    tuning = Tuning({}, [after_runs("ddp", 0, *ddp), after_runs("fsdp", 1, *fsdp), after_runs("slow", 2, 9.0)])
+    assert (tuning.pick.candidate.flags, len(tuning.to_repeat(len(ddp)))) == (f"strategy={pick!r}", repeated)
+
+
 def test_the_printed_command_gives_a_shell_the_same_words_and_devices():
     words = ["my train.py", "--name", "a'b $(touch x); *", ""]
     flags = {"devices": [1], "accelerator": "cuda", "sync_batchnorm": True, "distributed_backend": "ddp"}
@@ -100,6 +123,7 @@ def test_the_page_shows_a_report_as_it_is_printed():
         ("missing.py", {}, "no script 'missing.py'"),
         ("python3 -u train.py --lr 1", {}, "end the command with: train.py --lr 1"),
         ("--steps 1 -m train", {}, "--steps 1"),
+        ("--runs 0 -m train", {}, "--runs 0"),
         ("--layouts 0 -m train", {}, "or all"),
         ("--trial-timeout nan -m train", {}, "--trial-timeout nan"),
         ("--writable /dev/null -m train", {}, "'/dev/null' is not a folder"),

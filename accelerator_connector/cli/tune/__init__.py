@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layouts", metavar="N", action=Once, help="how many of the best layouts to time, or all; 3 by default")
     summary = f"the steps to time, after {WARM_UP_STEPS} to warm up; by default {_STEPS}, or more to fill {_SECONDS} s"
     add("--steps", metavar="N", action=Once, help=summary)
+    add("--runs", metavar="N", action=Once, help="the most runs of a layout that is close to the fastest; 3 by default")
     summary = "end a trial that has taken no optimizer step for so long; 600 by default"
     add("--trial-timeout", "--trial_timeout", metavar="SECONDS", action=Once, help=summary)
     summary = "a folder in which trials may really write, such as one for prepared data; may be repeated"
@@ -50,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     request = _request(arguments)
     is_all = (arguments.layouts or "").strip().lower() == "all"
     layouts = None if is_all else _count("--layouts", arguments.layouts, 3, least=1, other=", or all")
+    runs = _count("--runs", arguments.runs, 3, least=1)
     timeout = parse_number(600 if arguments.trial_timeout is None else arguments.trial_timeout)
     if timeout is None or not timeout > 0:
         raise ConfigurationError(f"--trial-timeout {arguments.trial_timeout} is no time.", "Give seconds, above 0.")
@@ -61,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise KeyboardInterrupt
 
     with writable_folders(request.writable) as made, TrialProgress() as progress:
-        search = LayoutSearch(replace(request, made=made), layouts, timeout, progress)
+        search = LayoutSearch(replace(request, made=made), layouts, runs, timeout, progress)
         with suppress(KeyboardInterrupt), signals.handling([signal.SIGINT, *signals.stop_signals()], stop):
             with suppress(KeyboardInterrupt):
                 search.run()

@@ -42,10 +42,11 @@ def as_text(tuning: Tuning, request: TrialRequest, is_complete: bool) -> str:
             f"{time_text(advice.predicted_seconds or 0)} a step, for the same samples. "
             f"If the script trains the same that way, write it there and run tune again. {tuning.fixed}"
         )
-    if (fewest := min((len(result.steps) for result in tuning.timed), default=request.steps)) < request.steps:
+    fewest = min((len(result.steps) // len(result.runs) for result in tuning.timed), default=request.steps)
+    if fewest < request.steps:
         sentences.append(f"The script's training ended early, so only {fewest} steps were timed.")
     if tuning.is_noisy:
-        sentences.append("The steps varied so much that the order is uncertain. Give more --steps, on an idle machine.")
+        sentences.append("The times varied so much that the order is uncertain. Give more --runs, on an idle machine.")
     if not is_complete:
         sentences.append("tune was interrupted, so a layout that was not timed may be faster.")
     table = _table(tuning, [*tuning.timed, *failed], _owner(request))
@@ -149,9 +150,7 @@ def as_json(tuning: Tuning, request: TrialRequest, is_complete: bool) -> dict[st
         return {name: getattr(candidate, name) for name in names} | {"command": _command(tuning, request, candidate)}
 
     def trial(result: TrialResult) -> dict[str, Any]:
-        timing = (
-            {"seconds": result.seconds, "error": result.error} if result.steps else {"seconds": None, "error": None}
-        )
+        timing = {name: getattr(result, name) if result.steps else None for name in ("seconds", "error", "runs")}
         outcome = {"status": result.status, "reason": result.reason, "output": result.output, "memory": result.memory}
         return layout(result.candidate) | outcome | timing | {"steps": result.steps, "tied": result in tuning.tied}
 

@@ -1,9 +1,7 @@
 """Decision tables: rows are data, exactly one row matches each case, and an audit proves it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import reduce
 from itertools import product
-from operator import and_
 from typing import NamedTuple
 
 Case = Mapping[str, str]
@@ -86,4 +84,7 @@ class Table:
         return faults + [f"dead row: {row.id}" for row in self.rows if row not in live]
 
     def _bits(self, case: Case) -> int:
-        return reduce(and_, [accepting[case[axis]] for axis, accepting in self._accepting.items()], -1)
+        bits = -1
+        for axis, accepting in self._accepting.items():
+            bits &= accepting[case[axis]]
+        return bits

@@ -13,7 +13,7 @@ _BOOLEANS = {**dict.fromkeys(("true", "yes", "on", "1"), True), **dict.fromkeys(
 
 def parse_number(value: Any) -> int | float | None:
     """An int for an integer or its digits, and a float for any other number, NaN included. A bool is no number."""
-    if isinstance(value, bool):
+    if value is None or isinstance(value, bool):
         return None
     if isinstance(value, str) and _INTEGER.fullmatch(value):
         return int(value)

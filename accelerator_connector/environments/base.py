@@ -6,6 +6,7 @@ import signal
 from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from .._utils.signatures import takes_positional
@@ -37,17 +38,20 @@ class _DetectDescriptor:
         self._method = staticmethod(method) if has_no_self or not hasattr(method, "__get__") else method
         self._needs_object = not isinstance(self._method, staticmethod | classmethod)
         self._takes_variables = takes_positional(self._method.__get__(object(), object), 1)
+        self._is_like_the_base = self._takes_variables and getattr(method, "__defaults__", None) == (os.environ,)
 
     def __get__(self, instance: object, owner: type) -> Callable[..., bool]:
-        def detect(variables: Variables | None = None) -> bool:
-            variables = os.environ if variables is None else variables
-            bound = self._method.__get__(owner() if instance is None and self._needs_object else instance, owner)
-            if self._takes_variables:
-                return bool(bound(variables))
-            with as_environ(variables):
-                return bool(bound())
+        if instance is not None and self._is_like_the_base:  # Detection calls twenty of these.
+            return self._method.__get__(instance, owner)
+        return partial(self._detect, instance, owner)
 
-        return detect
+    def _detect(self, instance: object, owner: type, variables: Variables | None = None) -> bool:
+        variables = os.environ if variables is None else variables
+        bound = self._method.__get__(owner() if instance is None and self._needs_object else instance, owner)
+        if self._takes_variables:
+            return bool(bound(variables))
+        with as_environ(variables):
+            return bool(bound())
 
 
 class _ResultOf:

@@ -102,8 +102,10 @@ class StrategySpec(NamedTuple):
     @property
     def variant(self) -> str:
         """The precision table's `strategy`: the family, unless an option that is on has rows of its own."""
-        variants = FAMILIES[self.family].variants
-        return next((variant for option, variant in variants.items() if self.options.get(option)), self.family)
+        for option, variant in FAMILIES[self.family].variants.items():
+            if self.options.get(option):
+                return variant
+        return self.family
 
 
 def _spec(

@@ -94,10 +94,12 @@ class Facts:
 
     def _hides_a_launcher(self, request: Request) -> bool:
         """Whether an injected environment counts other processes than the launcher that set LOCAL_RANK."""
+        if self.environment is not request.value("environment"):
+            return False
         local_rank, world = (parse_int(self.variables.get(name)) for name in ("LOCAL_RANK", "WORLD_SIZE"))
         sources = self.topology.sources
         counts_them = sources.get("local_rank") == "LOCAL_RANK" or any(is_override(sources, name) for name in RANKS)
-        if local_rank is None or counts_them or self.environment is not request.value("environment"):
+        if local_rank is None or counts_them:
             return False
         return (self.topology.world_size or 1) != (world or local_rank + 1) and max(world or 0, local_rank + 1) > 1
 

@@ -25,8 +25,9 @@ class Plan(PlanFields):
         earlier, strategy = self.outcomes, self.outcomes.final_strategy(memory)
         degrees = memory.layout.degrees if memory and memory.layout else earlier.degrees
         later = filter(None, (memory.decision, memory.speed)) if memory else ()
-        return replace(
-            self,
+        plan = object.__new__(type(self))  # `replace` would take a twentieth of a whole `resolve`.
+        vars(plan).update(
+            vars(self),
             tensor_parallel=degrees.tensor,
             context_parallel=degrees.context,
             strategy=strategy.name,
@@ -36,6 +37,7 @@ class Plan(PlanFields):
             warnings=(*earlier.warnings, memory.warning) if memory and memory.warning else earlier.warnings,
             memory=memory,
         )
+        return plan
 
     def for_local_rank(self, local_rank: int) -> "Plan":
         """The plan of another rank that this node starts."""

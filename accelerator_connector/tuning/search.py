@@ -1,4 +1,4 @@
-"""Runs the trials in turn: the script's own layout, which also ranks the others, the best of those, and close ones again."""
+"""Runs the trials in turn: the script's own layout, which ranks the others; the best of those; close ones again."""
 
 import signal
 from dataclasses import replace

@@ -23,7 +23,7 @@ def first_set(variables: Variables, *names: str) -> str | None:
 
 
 def all_set(variables: Variables, *names: str) -> bool:
-    return all(text(variables, name) for name in names)
+    return names[0] in variables and all(text(variables, name) for name in names)  # Most environments end at once.
 
 
 def describe(variables: Variables, name: str) -> str:

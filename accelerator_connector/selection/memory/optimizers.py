@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..._utils.text import normalize_name
@@ -66,8 +67,7 @@ def kind_of(optimizer: object) -> str | None:
 def needs_of(optimizer: object) -> tuple[str, ...]:
     """What a name, a class or an object needs beyond each weight's own elements, as the optimizer table calls it."""
     kind, own = kind_of(optimizer), optimizer if isinstance(optimizer, type) else type(optimizer)
-    names = [kind or "", *(ancestor.__name__.lower() for ancestor in own.__mro__)]
-    needs = {need for need, pattern in _NEEDS.items() if any(map(pattern.search, names))}
+    needs = {*_needs_by_name(kind, own)}
     settings = getattr(optimizer, "defaults", {})
     if settings.get("max_grad_norm"):
         needs.add("all_gradients")
@@ -75,6 +75,12 @@ def needs_of(optimizer: object) -> tuple[str, ...]:
     if is_torchs and (kind == "adafactor" or (kind == "sgd" and settings.get("fused"))):
         needs.add("plain_tensors")
     return tuple(sorted(needs))
+
+
+@lru_cache(maxsize=32)
+def _needs_by_name(kind: str | None, own: type) -> list[str]:
+    names = [kind or "", *(ancestor.__name__.lower() for ancestor in own.__mro__)]
+    return [need for need, pattern in _NEEDS.items() if any(map(pattern.search, names))]
 
 
 def cost_of(kind: str | None, group: Mapping[str, Any]) -> OptimizerCost:

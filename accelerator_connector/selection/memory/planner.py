@@ -1,7 +1,6 @@
 """Estimates one model on one job's devices, under any strategy."""
 
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 from ...tables import Refuse, Row
@@ -41,11 +40,11 @@ class MemoryPlanner:
         precision = job.precision if "precision" in job.given else None
         ranks, accelerator = job.world_size, job.accelerator
         self._setup = MemorySetup(
-            spec.family, spec.options, ranks, per_node, precision, accelerator, accumulates, batch_size=batch_size
+            spec.family, spec.options, ranks, per_node, precision, accelerator, accumulates, job.degrees, batch_size
         )
         #: Hybrid sharding needs equal nodes of several ranks.
         self.has_groups = 1 < (per_node or 1) < ranks
-        self._totals = cache(partial(WeightTotals, model, precision, accelerator))
+        self._known_totals: dict[int, WeightTotals] = {}
         self.planned_name = name_of(spec) or spec.name
         self.planned = self.estimate(spec)
         self.headroom = HEADROOM_WITHOUT_ACTIVATIONS if self.planned.activations is None else HEADROOM
@@ -55,8 +54,9 @@ class MemoryPlanner:
         self, strategy: str | StrategySpec, ranks: int = 0, degrees: Degrees | None = None, **changes: Any
     ) -> MemoryEstimate:
         """The estimate on the job's ranks and with its degrees, unless others are given. `changes` are to the setup."""
-        setup = self._setup_of(_spec_of(strategy), degrees or self.job.degrees)
-        setup = setup._replace(world_size=ranks or setup.world_size, **changes)
+        setup = self._setup_of(_spec_of(strategy), degrees or self._setup.degrees)
+        if ranks or changes:
+            setup = setup._replace(world_size=ranks or setup.world_size, **changes)
         return estimate_peak(self.model, setup, self._totals(setup.degrees.tensor))
 
     def states_fit(self, spec: StrategySpec, degrees: Degrees) -> bool:
@@ -65,6 +65,13 @@ class MemoryPlanner:
             self._totals(degrees.tensor), self._setup_of(spec, degrees)
         )
         return self.budget is None or sum(footprint[:3]) <= self.budget
+
+    def _totals(self, tensor: int) -> WeightTotals:
+        if tensor not in self._known_totals:
+            self._known_totals[tensor] = WeightTotals(
+                self.model, self._setup.precision, self._setup.accelerator, tensor
+            )
+        return self._known_totals[tensor]
 
     def _setup_of(self, spec: StrategySpec, degrees: Degrees) -> MemorySetup:
         return self._setup._replace(family=spec.family, options=spec.options, degrees=degrees)
@@ -88,7 +95,7 @@ class MemoryPlanner:
 
     def allows(self, strategy: str | StrategySpec, degrees: Degrees | None = None) -> bool:
         """Whether the other tables accept this strategy on the job's devices, with its other flags and optimizer."""
-        job, spec, degrees = self.job, _spec_of(strategy), degrees or self.job.degrees
+        job, spec, degrees = self.job, _spec_of(strategy), degrees or self._setup.degrees
         span = "one_rank" if job.world_size == 1 else "one_node" if job.num_nodes == 1 else "many_nodes"
         case = {"accelerator": job.accelerator, "precision": job.precision, "span": span}
         rows = [

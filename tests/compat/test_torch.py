@@ -21,7 +21,8 @@ CORE = {
     "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",
     "torch.utils": """_python_dispatch.TorchDispatchMode _python_dispatch._disable_current_modes _pytree.tree_leaves
         _pytree.tree_map""",
-    "torch.utils.data": "_utils.worker._worker_info _utils.fetch._MapDatasetFetcher.fetch DataLoader._get_iterator",
+    "torch.utils.data": """_utils.worker._worker_info _utils.fetch._MapDatasetFetcher.fetch DataLoader._get_iterator
+        _utils.collate.collate_tensor_fn _utils.collate.default_collate_fn_map""",
     "torch.distributed.distributed_c10d": """_get_default_store _world.pg_map _abort_process_group default_pg_timeout
         default_pg_nccl_timeout""",
     "torch._C": "DisableTorchFunctionSubclass",

@@ -188,7 +188,7 @@ def fails_in_its_fourth_run():
         assert Path("marks/seen").read_text().count("\n") < 4, "the fourth run"
     for batch in runtime.setup_dataloaders(DataLoader(torch.ones(64, 16), batch_size=4)):
         runtime.backward(model(batch))
-        time.sleep(0.5)
+        time.sleep(1)
         optimizer.step()
 
 
